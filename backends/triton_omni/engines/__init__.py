@@ -1,0 +1,1 @@
+"""Scheduling and speed, for any model family."""

@@ -1,0 +1,96 @@
+"""What a stage is to the worker that drives it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.messages import (
+    Data,
+    Failed,
+    Finished,
+    FinishReason,
+    FromStage,
+    InputEnd,
+    StageInfo,
+    Start,
+    Struct,
+)
+
+log = logging.getLogger(__name__)
+P = TypeVar("P", bound=Struct)
+
+
+class Job:
+    """One request's work in one stage, and the way out for what it makes."""
+
+    def __init__(self, start: Start, send: Callable[[FromStage], None]) -> None:
+        self.id = start.job
+        self.start = start
+        self.ended = False
+        self.prompt_tokens = 0
+        self.completion_tokens = 0
+        self._send = send
+        self._arrived = time.monotonic()
+        self._queued: float | None = None
+        self._began: float | None = None
+        self.deadline = self._arrived + start.timeout
+
+    def params(self, kind: type[P]) -> P:
+        return msgspec.convert(self.start.params, kind)
+
+    def queue(self) -> None:
+        """Note that the job has the input that it needs to begin. Only the first call counts."""
+        self._queued = self._queued or time.monotonic()
+
+    def begin(self) -> None:
+        """Note that work on the job begins. Only the first call counts."""
+        self._began = self._began or time.monotonic()
+
+    def emit(self, data: Data) -> None:
+        if not self.ended:
+            self._send(data)
+
+    def finish(self, reason: FinishReason) -> None:
+        began = self._began or time.monotonic()
+        queued_ms, start_ms = 1000 * (began - (self._queued or began)), 1000 * (began - self._arrived)
+        self._end(Finished(self.id, reason, queued_ms, start_ms, self.prompt_tokens, self.completion_tokens))
+
+    def fail(self, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            log.error("job %s failed", self.id, exc_info=error)
+            error = RequestError(Status.INTERNAL, f"{type(error).__name__}: {error}")
+        self._end(Failed(self.id, error.status, error.message))
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An error in this block fails this job and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def _end(self, message: Finished | Failed) -> None:
+        if not self.ended:
+            self.ended = True
+            self._send(message)
+
+
+class Stage(Protocol):
+    """All calls come from one thread. An error in `add` or `feed` fails that job; one in `step`, all jobs."""
+
+    info: StageInfo
+
+    def add(self, job: Job) -> None: ...
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None: ...
+
+    def step(self) -> bool:
+        """Do one short piece of work. False if there was none: the worker then sleeps until a message."""
+
+    def remove(self, job: Job) -> None:
+        """Free a job's state. Called once for each job when it has ended, even if its `add` failed."""

@@ -1,0 +1,1 @@
+"""The pipeline file, its presets and checks, and the model repository built from it."""

@@ -1,0 +1,1 @@
+"""All that passes between the orchestrator and the stages."""

@@ -1,0 +1,30 @@
+"""The two ways to fail: one request, or the start of a server."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    INVALID_REQUEST = 400
+    FORBIDDEN = 403
+    TOO_LARGE = 413
+    OVERLOADED = 429
+    INTERNAL = 500
+    STAGE_UNAVAILABLE = 503
+    DEADLINE_EXCEEDED = 504
+
+
+class RequestError(Exception):
+    """Ends one request. Its text is what the client reads: `400 invalid_request: ...`."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(f"{status.value} {status.name.lower()}: {message}")
+        self.status = status
+        self.message = message
+
+
+def invalid(message: str) -> RequestError:
+    return RequestError(Status.INVALID_REQUEST, message)
+
+
+class SetupError(Exception):
+    """A pipeline, model or machine that cannot work. Its text names the cause and the way out."""

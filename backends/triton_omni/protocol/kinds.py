@@ -1,0 +1,50 @@
+"""What a model family declares about each of its stages, without loading torch."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from triton_omni.protocol.messages import Struct
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """What a replica is loaded with."""
+
+    model: str  # a Hugging Face id, or an absolute path
+    device: str = "cpu"
+    dtype: str = "auto"
+    max_batch_size: int | None = None
+    max_model_len: int | None = None
+    gpu_memory_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A stage's place in a pipeline, and the module that runs it.
+
+    The module has three functions:
+
+    - `fetch(model: str) -> Path` downloads what the stage reads of that model, and checks that it fits;
+    - `load(config: StageConfig) -> Stage` loads the stage and warms it up;
+    - `write_tiny(folder: Path) -> None` writes a tiny random model that `load` takes.
+    """
+
+    module: str
+    params: type[Struct]
+    gives: frozenset[str]  # streams: modalities, and the names of span sequences
+    takes: frozenset[str] = frozenset()  # streams of the stage that feeds it
+    inputs: frozenset[str] = frozenset()  # what it reads of the request: "text", "audio"
+    trained_with: str | None = None  # the kind whose spans it reads, which must run the same model
+    uses_gpu: bool = True
+
+    def function(self, name: str) -> Any:
+        return pkgutil.resolve_name(f"{self.module}:{name}")
+
+    def fetch(self, model: str) -> Path:
+        return self.function("fetch")(model)
+
+
+Catalog = Mapping[str, Kind]  # by name, as in "qwen3_omni.talker"

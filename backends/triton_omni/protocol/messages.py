@@ -1,0 +1,139 @@
+"""Every message between the orchestrator and a stage.
+
+A job is one request's work in one stage. `Start` opens it, data flows in and out, and exactly one
+`Finished` or `Failed` closes it. A message for a job that is closed is dropped.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from triton_omni.protocol.errors import Status
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Array:
+    """A tensor's bytes, which travel in the payload. Not numpy's, because numpy has no bfloat16."""
+
+    __slots__ = ("data", "dtype", "shape")
+
+    def __init__(self, dtype: str, shape: tuple[int, ...], data: bytes | memoryview) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.data = data
+
+
+class Struct(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
+    pass
+
+
+class Message(Struct, tag=True, frozen=True):
+    job: str
+
+
+# Data: made by one stage, for the client or for the stages after it.
+
+
+class Text(Message, frozen=True):
+    """The next piece of the reply, in whole characters."""
+
+    text: str
+
+
+class Transcript(Message, frozen=True):
+    """All that the user said."""
+
+    text: str
+
+
+class Audio(Message, frozen=True):
+    """The next chunk of speech."""
+
+    samples: Array  # float32 [samples], mono
+    sample_rate: int
+
+
+class Span(Message, frozen=True):
+    """Rows `[start, end)` of a named sequence. `final` says that the sequence ends at `end`."""
+
+    sequence: str
+    start: int
+    end: int
+    rows: Array  # [end - start, ...]
+    final: bool = False
+
+
+Data = Text | Transcript | Audio | Span
+
+
+def stream_of(data: Data) -> str:
+    """The name by which a kind gives or takes this data."""
+    return data.sequence if isinstance(data, Span) else type(data).__name__.lower()
+
+
+# From the orchestrator to a stage.
+
+
+class Turn(Struct, frozen=True):
+    role: Literal["system", "user", "assistant"]
+    text: str
+
+
+class Media(Struct, frozen=True):
+    modality: Literal["audio"]
+    file: Array  # uint8 [bytes]: an encoded file
+
+
+class Start(Message, frozen=True):
+    wants: frozenset[str]  # the streams that someone reads
+    params: dict[str, Any]  # checked, and of the kind's own type
+    seed: int
+    timeout: float  # seconds; a duration, since two machines do not share a clock
+    fed: bool = False  # an earlier stage feeds this job, until `InputEnd`
+    turns: tuple[Turn, ...] = ()
+    media: tuple[Media, ...] = ()  # of the last turn
+
+
+class InputEnd(Message, frozen=True):
+    """The stage that feeds this job has finished."""
+
+
+class Abort(Message, frozen=True):
+    """Answered by `Finished` once the stage has let go."""
+
+
+class Describe(Message, frozen=True):
+    """Answered by `Description`."""
+
+
+# From a stage to the orchestrator.
+
+
+class Finished(Message, frozen=True):
+    reason: FinishReason
+    queued_ms: float  # spent waiting for room in the stage
+    start_ms: float  # from `Start` until work began
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Failed(Message, frozen=True):
+    status: Status
+    message: str
+
+
+class StageInfo(Struct, frozen=True):
+    device: str
+    dtype: str
+    voices: tuple[str, ...] = ()
+    sample_rate: int | None = None
+    limits: dict[str, int] = msgspec.field(default_factory=dict)
+
+
+class Description(Message, frozen=True):
+    info: StageInfo
+
+
+ToStage = Start | Data | InputEnd | Abort | Describe
+FromStage = Data | Finished | Failed | Description

@@ -1,0 +1,59 @@
+"""The sampling parameters that stages take, and how users' JSON becomes them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from triton_omni.protocol.messages import Struct
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class NoParams(Struct, frozen=True):
+    pass
+
+
+class SamplingParams(Struct, frozen=True):
+    """A value left at `None` is the model's own default."""
+
+    max_tokens: Count | None = None
+    min_tokens: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None  # 0 and -1 turn it off
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    ignore_eos: bool = False
+
+
+class ThinkerParams(SamplingParams, frozen=True):
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """The complaint about a name that is not known, with the nearest one that is."""
+    known = sorted(known)
+    complaint = f"unknown {what} {str(name)[:80]!r}"
+    if nearest := difflib.get_close_matches(str(name)[:80], known, n=1):
+        return f"{complaint}; did you mean {nearest[0]!r}?"
+    return f"{complaint}; known: {', '.join(known) or 'none'}"
+
+
+def convert(values: Mapping[str, Any], into: type[S], also_known: Iterable[str] = ()) -> S:
+    """Check users' keys and values against a struct. Numbers may be strings. Raises `ValueError`."""
+    known = into.__struct_encode_fields__
+    for key in values:
+        if key not in known:
+            raise ValueError(unknown("key", key, [*known, *also_known]))
+    try:
+        return msgspec.convert(values, into, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise ValueError(f"{place.rstrip('`')}: {problem}" if place else problem) from None

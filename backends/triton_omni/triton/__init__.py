@@ -1,0 +1,1 @@
+"""What touches Triton: the models that it runs, and the launcher of its binary."""
