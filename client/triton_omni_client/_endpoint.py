@@ -1,0 +1,103 @@
+"""Where a pipeline is and how to reach it: what the two clients share.
+
+tritonclient's own client objects hold one stream each, and a stream's errors do not say which
+request failed. So the clients use tritonclient's gRPC stub on one channel, which carries a stream
+for each request over a single connection.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import grpc
+from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2_grpc
+
+from triton_omni_client import _errors
+from triton_omni_client._requests import Request
+
+PemFile: TypeAlias = str | os.PathLike[str]
+
+_CHANNEL_ARGS = {
+    "grpc.max_send_message_length": MAX_GRPC_MESSAGE_SIZE,
+    "grpc.max_receive_message_length": MAX_GRPC_MESSAGE_SIZE,
+    # Despite its name, the time allowed for connecting. The default is 20 s.
+    "grpc.min_reconnect_backoff_ms": 5000,
+    # Calls fail unsent while gRPC backs off, by default for up to two minutes after a server is back.
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # Or a new client would inherit the back-off of an earlier one.
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+
+def credentials(
+    ssl: bool,
+    root_certificates: PemFile | None,
+    private_key: PemFile | None,
+    certificate_chain: PemFile | None,
+) -> grpc.ChannelCredentials | None:
+    files = (root_certificates, private_key, certificate_chain)
+    if not ssl:
+        if any(files):
+            # tritonclient ignores them, and sends in the clear what was meant to be private.
+            raise ValueError("certificates and keys are used only with ssl=True")
+        return None
+    if (private_key is None) != (certificate_chain is None):
+        raise ValueError("private_key and certificate_chain are given together")
+    return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+
+
+class Endpoint:
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        creds: grpc.ChannelCredentials | None,
+        headers: Mapping[str, str] | None,
+        channel_args: Sequence[tuple[str, Any]] | None,
+    ) -> None:
+        if url.startswith(("http://", "https://", "grpc://")):
+            raise _errors.UnreachableError(
+                f"{url} is not a gRPC address; give the host and the gRPC port, as in localhost:8001"
+            )
+        self.url = url
+        self.model = model
+        self._creds = creds
+        # gRPC refuses capitals in a header's name.
+        self._metadata = tuple((name.lower(), value) for name, value in (headers or {}).items())
+        self._options = list((_CHANNEL_ARGS | dict(channel_args or ())).items())
+        self._stub: Any = None
+
+    def connect(self, api: Any) -> Any:
+        """Open the channel that `send` uses, with `grpc` or `grpc.aio`. The caller closes it."""
+        if self._creds is None:
+            channel = api.insecure_channel(self.url, self._options)
+        else:
+            channel = api.secure_channel(self.url, self._creds, self._options)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        return channel
+
+    def send(self, request: Request, timeout: float | None) -> Any:
+        """Start a gRPC call. Its sending side ends with the request, so Triton ends it after the reply."""
+        return self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata, timeout=timeout)
+
+    def explain(self, error: grpc.RpcError) -> _errors.OmniError:
+        """The error for a call that failed as a whole, in gRPC or in a proxy."""
+        details = error.details()
+        match error.code():
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return _errors.DeadlineExceededError(f"{self.url} did not finish within the timeout")
+            case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+                return _errors.ForbiddenError(f"{self.url} refused the call: {details}")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+                return _errors.TooLargeError(details)
+            case grpc.StatusCode.RESOURCE_EXHAUSTED:
+                return _errors.OverloadedError(details)
+            case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.UNIMPLEMENTED:
+                return _errors.UnreachableError(
+                    f"no answer from {self.url}; check that the server is running and that this is "
+                    f"its gRPC port ({details})"
+                )
+            case grpc.StatusCode.CANCELLED:
+                return _errors.UnreachableError(f"the connection to {self.url} was closed ({details})")
+        return _errors.InternalError(f"the call to {self.url} failed: {details}")

@@ -1,0 +1,118 @@
+"""A typed error for each way in which a request fails."""
+
+import re
+
+
+class OmniError(Exception):
+    """A failed request. Raised as it is only for a status that this version does not know."""
+
+    status: int = 500
+    _type: str = "error"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.status} {self._type}: {self.message}"
+
+
+class InvalidRequestError(OmniError):
+    """The request cannot be served as it is."""
+
+    status, _type = 400, "invalid_request"
+
+
+class ForbiddenError(OmniError):
+    """The server, or a proxy before it, refused the caller."""
+
+    status, _type = 403, "forbidden"
+
+
+class UnknownRequestError(OmniError):
+    """A message names a request that is not running."""
+
+    status, _type = 404, "unknown_request"
+
+
+class UnknownModelError(OmniError):
+    """The server has no pipeline of that name, or has not loaded it yet."""
+
+    status, _type = 404, "unknown_model"
+
+
+class TooLateError(OmniError):
+    """A message came after the point at which it could apply."""
+
+    status, _type = 409, "too_late"
+
+
+class TooLargeError(OmniError):
+    """An input is past one of the server's limits."""
+
+    status, _type = 413, "too_large"
+
+
+class OverloadedError(OmniError):
+    """The server has no room for another request now."""
+
+    status, _type = 429, "overloaded"
+
+
+class InternalError(OmniError):
+    """A fault in the server."""
+
+    status, _type = 500, "internal"
+
+
+class StageUnavailableError(OmniError):
+    """A stage that the request needs is down."""
+
+    status, _type = 503, "stage_unavailable"
+
+
+class UnreachableError(OmniError):
+    """The connection could not be made, or ended before the reply did."""
+
+    status, _type = 503, "unreachable"
+
+
+class DeadlineExceededError(OmniError):
+    """The caller's `timeout` or the server's own deadline passed."""
+
+    status, _type = 504, "deadline_exceeded"
+
+
+_SENT_BY_SERVER: dict[int, type[OmniError]] = {
+    error.status: error
+    for error in (
+        InvalidRequestError,
+        ForbiddenError,
+        UnknownRequestError,
+        TooLateError,
+        TooLargeError,
+        OverloadedError,
+        InternalError,
+        StageUnavailableError,
+        DeadlineExceededError,
+    )
+}
+_PREFIX = re.compile(r"(\d{3}) ([a-z_]+): ")
+
+
+def from_status(status: int, message: str, type_name: str = "error") -> OmniError:
+    if known := _SENT_BY_SERVER.get(status):
+        return known(message)
+    error = OmniError(message)
+    error.status, error._type = status, type_name
+    return error
+
+
+def from_message(text: str, model: str) -> OmniError:
+    """Triton's gRPC streams drop an error's code, so the pipeline puts its status in the text."""
+    if prefix := _PREFIX.match(text):
+        return from_status(int(prefix[1]), text[prefix.end() :], prefix[2])
+    # The rest come from Triton itself, before the pipeline sees the request.
+    if text.startswith("Request for unknown model"):
+        return UnknownModelError(f"the server has no pipeline named {model!r} that is ready ({text})")
+    return InternalError(text)

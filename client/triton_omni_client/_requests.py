@@ -1,0 +1,80 @@
+"""From a call's arguments to Triton's request."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+File: TypeAlias = str | os.PathLike[str] | bytes
+Files: TypeAlias = File | Sequence[File]
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Request: TypeAlias = Any  # service_pb2.ModelInferRequest, which has no type stubs
+
+
+def generation(
+    model: str,
+    *,
+    text: str | None,
+    messages: Messages | None,
+    audio: Files | None,
+    modalities: Sequence[str] | None,
+    sampling: Mapping[str, Any],
+    stream: bool,
+) -> Request:
+    """Values are left for the server to check: it alone knows what its pipeline takes."""
+    request = service_pb2.ModelInferRequest(model_name=model)
+    if text is not None:
+        # A lone surrogate reaches the server, to be refused like any other bad input.
+        _add_bytes(request, "text_input", [text.encode(errors="surrogatepass")])
+    if messages:
+        _add_bytes(request, "messages", [_json(messages)])
+    if audio is not None:
+        _add_bytes(request, "audio", _read(audio))
+    if modalities is not None:
+        names = [modalities] if isinstance(modalities, str) else modalities
+        _add_bytes(request, "modalities", [name.encode() for name in names])
+    if given := {key: value for key, value in sampling.items() if value is not None}:
+        _add_bytes(request, "sampling_parameters", [_json(given)])
+    request.inputs.add(name="stream", datatype="BOOL", shape=[1])
+    request.raw_input_contents.append(bytes([stream]))
+    return request
+
+
+def control(model: str, message: Mapping[str, Any]) -> Request:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    _add_bytes(request, "control", [_json(message)])
+    return request
+
+
+def _add_bytes(request: Request, name: str, items: Sequence[bytes]) -> None:
+    if items:
+        request.inputs.add(name=name, datatype="BYTES", shape=[len(items)])
+        parts = (part for item in items for part in (len(item).to_bytes(4, "little"), item))
+        request.raw_input_contents.append(b"".join(parts))
+
+
+def _read(files: object) -> list[bytes]:
+    if isinstance(files, str | os.PathLike):
+        return [Path(files).read_bytes()]
+    if isinstance(files, bytes | bytearray | memoryview):
+        return [bytes(files)]
+    if isinstance(files, Sequence):
+        return [content for file in files for content in _read(file)]
+    raise TypeError(f"a file is given as its path or its bytes, not as {type(files).__name__}")
+
+
+def _json(value: object) -> bytes:
+    # Not msgspec, which writes NaN as null: the server would take that for "use the default".
+    return json.dumps(value, default=_plain).encode()
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"{type(value).__name__} cannot be sent as JSON")

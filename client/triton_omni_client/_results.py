@@ -1,0 +1,89 @@
+"""What a call gives back. Fields are keyword-only, so that more can be added."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triton_omni_client._audio import Audio
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    audio_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StageMetrics:
+    """One stage's part in a request. A moment counts from the request's arrival; `None` if it never came."""
+
+    finish_reason: str
+    queued_ms: float
+    start_ms: float | None
+    first_output_ms: float | None
+    end_ms: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    """The base of all that a stream yields. Later versions add subclasses."""
+
+    request_id: str
+    index: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextEvent(Event):
+    """The next piece of the reply's text."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AudioEvent(Event):
+    """The next chunk of the reply's speech."""
+
+    audio: Audio
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TranscriptEvent(Event):
+    """What the server heard in the request's audio."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DoneEvent(Event):
+    """The end of the reply."""
+
+    finish_reason: str
+    usage: Usage
+    stages: dict[str, StageMetrics]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    """A whole reply."""
+
+    request_id: str
+    text: str
+    audio: Audio | None  # None when nothing was spoken
+    transcript: str | None  # None unless it was asked for
+    finish_reason: str
+    usage: Usage
+    stages: dict[str, StageMetrics]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Description:
+    """What a pipeline takes and gives. The dictionaries are keyed by stage."""
+
+    name: str
+    models: dict[str, str]
+    inputs: list[str]
+    modalities: list[str]
+    voices: list[str]
+    sample_rate: int | None = None  # None for a pipeline that does not speak
+    limits: dict[str, dict[str, Any]]
+    stages: dict[str, dict[str, Any]]
