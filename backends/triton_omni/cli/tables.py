@@ -1,0 +1,68 @@
+"""Lay out measurements as plain text of at most 80 columns."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+
+from triton_omni.cli.measure import Percentiles, Report
+
+_WIDTH = 80
+
+
+def format_reports(reports: Sequence[Report]) -> str:
+    """Columns about audio are left out where there was none."""
+    spoken = any(report.first_audio for report in reports)
+    parts = (_latency(reports, spoken), _throughput(reports, spoken), _failures(reports))
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _latency(reports: Sequence[Report], spoken: bool) -> list[str]:
+    titles = ["first text (ms)", "first audio (ms)", "real-time factor"] if spoken else ["first text (ms)"]
+    lines = [
+        " " * 5 + "".join(f"{title:>24}" for title in titles),
+        "users" + f"   {'p50':>7}{'p95':>7}{'p99':>7}" * len(titles),
+    ]
+    for report in reports:
+        groups = [_cells(report.first_text, 1000, 0)]
+        if spoken:
+            groups += [_cells(report.first_audio, 1000, 0), _cells(report.real_time_factor, 1, 2)]
+        lines.append(f"{report.concurrency:>5}" + "".join(groups))
+    return lines
+
+
+def _cells(values: Percentiles | None, scale: float, decimals: int) -> str:
+    cells = [f"{value * scale:.{decimals}f}" for value in values] if values else ["-"] * 3
+    return "   " + "".join(f" {cell:>6}" for cell in cells)
+
+
+def _throughput(reports: Sequence[Report], spoken: bool) -> list[str]:
+    columns = {
+        "users": [str(report.concurrency) for report in reports],
+        "  ok": [str(len(report.samples)) for report in reports],
+        "failed": [str(len(report.failures)) for report in reports],
+        "requests/s": [f"{report.requests_per_second:.2f}" for report in reports],
+        "tokens/s": [f"{report.tokens_per_second:.1f}" for report in reports],
+    }
+    if spoken:
+        columns |= {
+            "audio s/s": [f"{report.audio_seconds_per_second:.2f}" for report in reports],
+            "stalls": [str(len(report.stalls)) for report in reports],
+            "stalled s": [f"{sum(report.stalls):.2f}" for report in reports],
+        }
+    rows = zip(*columns.values(), strict=True)
+    return [
+        "   ".join(cell.rjust(len(title)) for title, cell in zip(columns, row, strict=True))
+        for row in (columns, *rows)
+    ]
+
+
+def _failures(reports: Sequence[Report]) -> list[str]:
+    """One entry for each type of error, since messages that hold a number could each be different."""
+    by_type = defaultdict(list)
+    for report in reports:
+        for error in report.failures:
+            by_type[type(error), error.status].append(error)
+    return [
+        textwrap.fill(f"{len(errors)} failed with {errors[0]}", _WIDTH, subsequent_indent="  ")
+        for errors in by_type.values()
+    ]
