@@ -1,0 +1,26 @@
+"""Piper: small VITS voices in ONNX, which speak any stage's text on a CPU."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from triton_omni.protocol.kinds import Kind
+from triton_omni.protocol.messages import Struct
+from triton_omni.protocol.params import Count
+
+
+class TalkerParams(Struct, frozen=True):
+    voice: str | None = None
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    max_tokens: Count | None = None  # frames of 256 samples, pauses included
+
+
+KINDS: dict[str, Kind] = {
+    "talker": Kind(
+        module=f"{__name__}.entry",
+        params=TalkerParams,
+        gives=frozenset({"audio"}),
+        takes=frozenset({"text"}),
+        uses_gpu=False,
+    )
+}

@@ -1,0 +1,108 @@
+"""The stage: each step speaks one chunk, for the job that needs it most."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from triton_omni.engines.stage import Job
+from triton_omni.models.piper import TalkerParams
+from triton_omni.models.piper.cutter import Cutter
+from triton_omni.models.piper.speech import Chunk, Speech, fade_out
+from triton_omni.models.piper.voice import Voice
+from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.messages import Array, Audio, Data, InputEnd, StageInfo, Text
+
+_VOICES_LISTED = 40
+
+
+@dataclass
+class _Reply:
+    job: Job
+    speech: Speech
+    max_frames: int | None
+    input_open: bool
+    cutter: Cutter = field(default_factory=Cutter)
+    chunks: Iterator[Chunk] | None = None  # of the piece being spoken
+    dry_at: float = -math.inf  # when a listener who plays it from the first chunk has heard all that was sent
+
+    @property
+    def has_work(self) -> bool:
+        return self.chunks is not None or bool(self.cutter.pieces)
+
+
+class Talker:
+    def __init__(self, voices: dict[str, Voice]) -> None:
+        self._default = next(iter(voices.values()))
+        self._voices = {name.casefold(): voice for name, voice in voices.items()}
+        self._replies: dict[str, _Reply] = {}
+        self.info = StageInfo("cpu", "float32", tuple(voices), self._default.sample_rate)
+
+    def add(self, job: Job) -> None:
+        params = job.params(TalkerParams)
+        speech = Speech(self._voice(params.voice), params.speed, job.start.seed)
+        self._replies[job.id] = reply = _Reply(job, speech, params.max_tokens, input_open=job.start.fed)
+        _finish_if_spoken(reply)
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None:
+        reply = self._replies[job.id]
+        if isinstance(message, InputEnd):
+            reply.cutter.end()
+            reply.input_open = False
+        elif isinstance(message, Text) and "audio" in job.start.wants:
+            reply.cutter.feed(message.text)
+        if reply.has_work:
+            job.queue()
+        _finish_if_spoken(reply)
+
+    def step(self) -> bool:
+        ready = [reply for reply in self._replies.values() if reply.has_work and not reply.job.ended]
+        if not ready:
+            return False
+        reply = min(ready, key=lambda reply: reply.dry_at)
+        with reply.job.guard():
+            reply.job.begin()
+            reply.chunks = reply.chunks or reply.speech.chunks(reply.cutter.pieces.popleft())
+            chunk = next(reply.chunks, None)
+            if chunk is None or chunk.ends_piece:
+                reply.chunks = None
+            if chunk is not None:
+                _send(reply, chunk)
+            _finish_if_spoken(reply)
+        return True
+
+    def remove(self, job: Job) -> None:
+        self._replies.pop(job.id, None)
+
+    def _voice(self, name: str | None) -> Voice:
+        if name is None:
+            return self._default
+        if name.casefold() not in self._voices:
+            names = self.info.voices
+            more = f" and {len(names) - _VOICES_LISTED} more" if len(names) > _VOICES_LISTED else ""
+            raise invalid(f"unknown voice {name[:80]!r}; known: {', '.join(names[:_VOICES_LISTED])}{more}")
+        return self._voices[name.casefold()]
+
+
+def _send(reply: _Reply, chunk: Chunk) -> None:
+    job, voice = reply.job, reply.speech.voice
+    samples = np.pad(chunk.samples, (0, chunk.pause_frames * voice.frame_samples))
+    is_cut = False
+    if reply.max_frames is not None:
+        room = (reply.max_frames - job.completion_tokens) * voice.frame_samples
+        # Losing some of a pause cuts no speech.
+        is_cut = room < len(chunk.samples) or (room == len(chunk.samples) and not chunk.ends_piece)
+        samples = fade_out(samples[:room]) if is_cut else samples[:room]
+    if len(samples):
+        job.completion_tokens += len(samples) // voice.frame_samples
+        job.emit(Audio(job.id, Array("float32", samples.shape, samples.tobytes()), voice.sample_rate))
+        reply.dry_at = max(reply.dry_at, time.monotonic()) + len(samples) / voice.sample_rate
+    if is_cut:
+        job.finish("length")
+
+
+def _finish_if_spoken(reply: _Reply) -> None:
+    if not reply.input_open and not reply.has_work:
+        reply.job.finish("stop")

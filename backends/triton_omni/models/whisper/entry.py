@@ -1,0 +1,37 @@
+"""The listener's three functions. Fetching needs no torch, so the model's code is imported late."""
+
+from pathlib import Path
+
+from triton_omni.engines.hub import fetch_checkpoint
+from triton_omni.engines.stage import Stage
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
+
+
+def fetch(model: str) -> Path:
+    folder = fetch_checkpoint(model, ["whisper"])
+    if not (folder / "generation_config.json").is_file():
+        raise SetupError(f"{model} lacks generation_config.json; copy it from the Whisper it was made from")
+    return folder
+
+
+def load(config: StageConfig) -> Stage:
+    from triton_omni.models.whisper.listener import Listener
+    from triton_omni.models.whisper.recognizer import Recognizer
+
+    folder = fetch(config.model)
+    try:
+        recognizer = Recognizer(folder, config)
+    except (OSError, ValueError, AttributeError) as error:
+        raise SetupError(
+            f"{config.model} does not load as Whisper ({error}); use a whole checkpoint with its "
+            "processor, such as openai/whisper-base"
+        ) from error
+    recognizer.warm_up()
+    return Listener(recognizer, config.max_batch_size or 8)
+
+
+def write_tiny(folder: Path) -> None:
+    from triton_omni.models.whisper.tiny import write_whisper
+
+    write_whisper(folder)

@@ -1,0 +1,99 @@
+"""The stage: decodes each job's files, and transcribes the waiting windows of all jobs together."""
+
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
+from triton_omni.engines import audio
+from triton_omni.engines.stage import Job
+from triton_omni.models.whisper import ListenerParams
+from triton_omni.models.whisper.recognizer import Recognizer, Window
+from triton_omni.models.whisper.windows import windows
+from triton_omni.protocol.messages import Data, InputEnd, StageInfo, Transcript
+
+
+@dataclass
+class _Hearing:
+    job: Job
+    language: int | None
+    windows: deque[Window] | None = None  # that are in no batch yet; None until the files are decoded
+    texts: list[str] = field(default_factory=list)
+
+
+class Listener:
+    def __init__(self, recognizer: Recognizer, max_batch_size: int) -> None:
+        self._recognizer = recognizer
+        self._max_batch_size = max_batch_size
+        self._hearings: dict[str, _Hearing] = {}
+        self._batch: list[_Hearing] = []  # the owner of each window that is being transcribed
+        self._steps: Generator[None, None, list[str]] | None = None
+        placement = recognizer.placement
+        self.info = StageInfo(
+            str(placement.device), placement.dtype_name, limits={"max_audio_seconds": audio.MAX_SECONDS}
+        )
+
+    def add(self, job: Job) -> None:
+        self._hearings[job.id] = _Hearing(job, self._recognizer.language(job.params(ListenerParams).language))
+        job.queue()
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None:
+        raise TypeError("no stage feeds a listener")
+
+    def step(self) -> bool:
+        live = [hearing for hearing in self._hearings.values() if not hearing.job.ended]
+        if all(hearing.job.ended for hearing in self._batch):
+            self._batch, self._steps = [], None
+        if new := next((hearing for hearing in live if hearing.windows is None), None):
+            with new.job.guard():
+                self._decode(new)
+        elif live:
+            self._steps = self._steps or self._recognizer.transcribe(self._fill_batch(live))
+            self._advance(self._steps)
+        return bool(live)
+
+    def remove(self, job: Job) -> None:
+        self._hearings.pop(job.id, None)
+
+    def _decode(self, hearing: _Hearing) -> None:
+        rate, most = self._recognizer.sample_rate, self._recognizer.window_samples
+        recordings = audio.decode([media.file.data for media in hearing.job.start.media], rate)
+        hearing.windows = deque(
+            Window(samples, hearing.language) for each in recordings for samples in windows(each, rate, most)
+        )
+        _finish_if_heard(hearing)
+
+    def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
+        """Jobs take turns, those with the least heard first, so a long recording holds up no short one."""
+        batch: list[Window] = []
+        turns = deque(sorted(live, key=lambda hearing: len(hearing.texts)))
+        while turns and len(batch) < self._max_batch_size:
+            hearing = turns.popleft()
+            if hearing.windows:
+                hearing.job.begin()
+                batch.append(hearing.windows.popleft())
+                self._batch.append(hearing)
+                turns.append(hearing)
+        return batch
+
+    def _advance(self, steps: Generator[None, None, list[str]]) -> None:
+        try:
+            next(steps)
+            return
+        except StopIteration as result:
+            for hearing, text in zip(self._batch, result.value, strict=True):
+                hearing.texts.append(text)
+            for hearing in self._batch:
+                _finish_if_heard(hearing)
+        except Exception as error:
+            # Windows are all alike to the model, so a failure here is no single job's.
+            for hearing in self._batch:
+                hearing.job.fail(error)
+        self._batch, self._steps = [], None
+
+
+def _finish_if_heard(hearing: _Hearing) -> None:
+    job = hearing.job
+    if not hearing.windows:
+        if "transcript" in job.start.wants:
+            job.emit(Transcript(job.id, " ".join(filter(None, hearing.texts))))
+        job.finish("stop")
