@@ -11,6 +11,7 @@ import msgspec
 from triton_omni.protocol.errors import Status
 
 FinishReason = Literal["stop", "length", "abort"]
+MODALITIES = ("text", "audio", "transcript")  # the streams that a client can ask for
 
 
 class Array:

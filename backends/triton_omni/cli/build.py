@@ -1,0 +1,21 @@
+"""Write a model repository for any Triton."""
+
+import argparse
+from pathlib import Path
+
+from triton_omni.cli.options import add_pipeline_arguments, chosen_pipeline
+from triton_omni.cli.reply import note
+from triton_omni.models import catalog
+from triton_omni.pipeline.repository import write_repository
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_pipeline_arguments(parser, required=True)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="other models in it are kept")
+
+
+def run(args: argparse.Namespace) -> int:
+    # The repository is for another machine, so this one's GPUs do not count: `auto` means as written.
+    models = write_repository(chosen_pipeline(args), args.out, catalog(), args.tiny)
+    note(f"Wrote {', '.join(models)} to {args.out}")
+    return 0

@@ -1,0 +1,77 @@
+"""From a command line to a running server, with progress on the way."""
+
+import argparse
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from triton_omni.cli.options import chosen_pipeline, fetch_models, require_server
+from triton_omni.cli.reply import note
+from triton_omni.models import catalog
+from triton_omni.pipeline.checks import check_machine
+from triton_omni.pipeline.repository import write_repository
+from triton_omni.pipeline.spec import Pipeline
+from triton_omni.triton.binary import find_binary
+from triton_omni.triton.server import Address, Server
+
+
+@contextmanager
+def launched(args: argparse.Namespace, address: Address) -> Iterator[tuple[Pipeline, Server]]:
+    """The cheap checks come first. SIGTERM acts as Ctrl-C does, and either leaves nothing behind."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    pipeline = chosen_pipeline(args)
+    address.check_free()
+    with tempfile.TemporaryDirectory(prefix="triton-omni-") as folder:
+        binary = find_binary(Path(folder))
+        require_server()
+        gpus = [] if args.device == "cpu" else _gpu_memory_gb()
+        if args.device == "auto" and not gpus:
+            pipeline = pipeline.on_cpu()
+        check_machine(pipeline, gpus)
+        if not args.tiny:
+            fetch_models(pipeline)
+        repository = Path(folder, "models")
+        models = write_repository(pipeline, repository, catalog(), args.tiny)
+        with tempfile.NamedTemporaryFile(prefix="triton-omni-", suffix=".log", delete=False) as file:
+            log = Path(file.name)
+        server, ready = Server(binary, repository, models, address, log), False
+        try:
+            _show_loading(server, models, "GPU" if gpus else "CPU")
+            ready = True
+            yield pipeline, server
+        except KeyboardInterrupt:
+            log.unlink(missing_ok=True)
+            raise
+        else:
+            log.unlink(missing_ok=True)
+        finally:
+            server.stop(at_once=not ready)
+
+
+def _gpu_memory_gb() -> list[float]:
+    import torch
+
+    return [
+        torch.cuda.get_device_properties(gpu).total_memory / 2**30 for gpu in range(torch.cuda.device_count())
+    ]
+
+
+def _show_loading(server: Server, models: list[str], device: str) -> None:
+    console, loading, start = Console(stderr=True), list(models), time.monotonic()
+    note(f"Loading {', '.join(models)} on the {device}")
+    with console.status("Loading") as spinner:
+
+        def on_loaded(model: str) -> None:
+            loading.remove(model)
+            console.print(Text(f"  {model} is ready ({time.monotonic() - start:.1f} s)"))
+            spinner.update(Text(f"Loading {', '.join(loading)}"))
+
+        server.wait_until_ready(on_loaded)

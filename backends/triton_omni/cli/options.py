@@ -1,0 +1,51 @@
+"""What the commands that take a pipeline share."""
+
+import argparse
+from importlib.util import find_spec
+
+from triton_omni.cli.reply import note
+from triton_omni.models import catalog
+from triton_omni.pipeline.file import PRESETS, read_pipeline
+from triton_omni.pipeline.spec import Pipeline
+from triton_omni.protocol.errors import SetupError
+
+
+def add_pipeline_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "pipeline",
+        nargs=None if required else "?",
+        default="voice",
+        metavar="PIPELINE",
+        help=f"a YAML file, or a preset: {', '.join(PRESETS)}" + ("" if required else " (default: voice)"),
+    )
+    parser.add_argument("--model", metavar="ID_OR_DIR", help="the model of each stage that names none")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="STAGE.KEY=VALUE", help="change a stage"
+    )
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--tiny", action="store_true", help="use tiny random models, whose output is noise")
+
+
+def chosen_pipeline(args: argparse.Namespace) -> Pipeline:
+    pipeline = read_pipeline(args.pipeline, catalog(), args.model, args.set)
+    if args.tiny:
+        require_server()
+        note("The models are tiny and random, so their output is noise.")
+    return pipeline.on_cpu() if args.device == "cpu" else pipeline
+
+
+def require_server() -> None:
+    if not all(find_spec(name) for name in ("torch", "transformers")):
+        raise SetupError("this needs the server's packages; install with the extras `[embedded,voice]`")
+
+
+def fetch_models(pipeline: Pipeline) -> None:
+    """The hub's client shows the progress of whatever is not in its cache."""
+    require_server()
+    kinds = catalog()
+    for name, stage in pipeline.stages.items():
+        note(f"{name}: {pipeline.model_of(name)}")
+        try:
+            kinds[stage.kind].fetch(pipeline.model_of(name))
+        except SetupError as error:
+            raise SetupError(f"{name}: {error}") from error

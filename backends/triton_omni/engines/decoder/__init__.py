@@ -1,0 +1,1 @@
+"""The native decoder: one batching engine for thinkers, talkers and code predictors."""

@@ -1,0 +1,137 @@
+"""Continuous batching: at any step, sequences join, leave, or sit out until they are fed."""
+
+from collections import deque
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.paged import PagedCache, pages_for
+from triton_omni.engines.decoder.runners import EagerRunner, GraphRunner, Record, cuda_graphs, most_rows
+from triton_omni.engines.decoder.sequence import Sampling, Sequence
+from triton_omni.engines.decoder.step import DecodeStep, Head
+from triton_omni.engines.decoder.transformer import Transformer
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Progress(NamedTuple, Generic[S]):
+    sequence: S
+    tapped: Tensor  # [rows, hidden]: the states of the rows just computed, at the tapped layer
+    tokens: list[int]  # what was sampled; none if the sequence chose to stop
+    prefill: bool = False  # nothing was sampled yet
+
+
+class Decoder(Generic[S]):
+    def __init__(
+        self,
+        model: Transformer,
+        head: Head,
+        limits: Limits,
+        *,
+        tap: int | None = None,
+        fed: bool = False,
+        record: Record | None = None,
+    ) -> None:
+        self.limits = limits
+        self._model, self._head, self._tap, self._fed = model, head, tap, fed
+        self._cache = PagedCache(model, limits.cache_tokens)
+        self._step = DecodeStep(model, head, self._cache, limits.max_batch_size, tap)
+        if model.place.device.type == "cuda":
+            record = record or cuda_graphs()
+        self._run = (
+            GraphRunner(self._step, limits.max_batch_size, limits.max_model_len, record)
+            if record
+            else EagerRunner(self._step)
+        )
+        self._free_slots = list(range(limits.max_batch_size, 0, -1))
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+
+    def add(self, sequence: S) -> None:
+        sequence.max_tokens = min(sequence.max_tokens, self.limits.room_after(sequence.prompt_length))
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._free_slots.append(sequence.slot)
+            self._cache.release(sequence.pages)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def admit(self) -> list[S]:
+        """First come, first served. Each is promised pages for its longest reply, so none is ever evicted."""
+        admitted = []
+        while self.waiting and self._free_slots:
+            sequence = self.waiting[0]
+            sequence.reserved = pages_for(sequence.prompt_length + sequence.max_tokens)
+            if sequence.reserved + sum(each.reserved for each in self.running) > self._cache.capacity:
+                break
+            sequence.slot = self._free_slots.pop()
+            self.running.append(self.waiting.popleft())
+            self._step.seat(sequence)
+            admitted.append(sequence)
+        return admitted
+
+    def step(self) -> list[Progress[S]]:
+        """A chunk of the admitted prompts, then a token for every sequence that is ready."""
+        progress = self._prefill()
+        ready = [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
+        ready.sort(key=lambda each: -each.computed)
+        while ready:
+            count = most_rows(pages_for(ready[0].computed + 1))
+            progress += self._decode(ready[:count])
+            del ready[:count]
+        return progress
+
+    def warm_up(self) -> None:
+        """Have the libraries choose their kernels now, for a short prompt and for sampling."""
+        rows = self._model.place.put(torch.zeros(min(24, self.limits.max_model_len - 1), self._model.hidden))
+        sequence = Sequence(rows, Sampling(1, temperature=1.0, top_k=50, repetition_penalty=1.1), seed=0)
+        sequence.fed_row = rows[0]
+        self.add(sequence)  # type: ignore[arg-type]
+        self.admit()
+        while self.running:
+            self.step()
+
+    def _prefill(self) -> list[Progress[S]]:
+        chunks, budget = [], self.limits.prefill_chunk
+        for each in self.running:
+            if size := min(each.unfilled, budget):
+                chunks.append((each, each.computed, each.computed + size))
+                each.computed += size
+                self._cache.grow(each.pages, each.computed)
+                budget -= size
+        if not chunks:
+            return []
+        rows = torch.cat([each.prompt[start:end] for each, start, end in chunks])
+        positions = [
+            torch.arange(start, end).expand(3, -1) if each.positions is None else each.positions[:, start:end]
+            for each, start, end in chunks
+        ]
+        rotation = self._model.rope(torch.cat(positions, dim=1).to(rows.device))
+        attend = self._cache.prefilling([(each.pages, start, end) for each, start, end in chunks])
+        tapped = self._model(rows, rotation, attend, self._tap)[1].split([b - a for _, a, b in chunks])
+        return [
+            Progress(chunk[0], part, [], prefill=True) for chunk, part in zip(chunks, tapped, strict=True)
+        ]
+
+    def _decode(self, batch: list[S]) -> list[Progress[S]]:
+        for each in batch:
+            self._cache.grow(each.pages, each.computed + 1)
+        outputs = self._run(batch)
+        progress = []
+        for each, tokens, tapped in zip(batch, outputs.tokens.tolist(), outputs.tapped.split(1), strict=True):
+            each.computed += 1
+            each.generated += 1
+            each.fed_row = None
+            if tokens[0] in self._head.stop_tokens and not each.sampling.ignore_eos:
+                each.finish_reason, tokens = "stop", []
+            elif each.generated >= each.max_tokens:
+                each.finish_reason = "length"
+            if each.finish_reason:
+                self.remove(each)
+            progress.append(Progress(each, tapped, tokens))
+        return progress

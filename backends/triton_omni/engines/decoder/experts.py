@@ -1,0 +1,103 @@
+"""A mixture-of-experts layer."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_omni.engines.linear import GatedMLP, Linear, swiglu
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.weights import Weights
+
+MAX_DECODE_BATCH = 256
+
+
+class MixtureOfExperts:
+    def __init__(self, config: Any, weights: Weights, place: Placement) -> None:
+        self._top_k = config.num_experts_per_tok
+        self._normalise = config.norm_topk_prob
+        self._count = config.num_experts
+        self._shared = None
+        gates = [weights / "gate"]
+        if "shared_expert_gate.weight" in weights:
+            self._shared = GatedMLP.load(place, weights / "shared_expert")
+            gates.append(weights / "shared_expert_gate")
+        self._router = Linear.load(place, *gates)
+        gate_up, down = _stacked(weights / "experts", self._count)
+        self._experts = (PackedExperts if place.prepacked else StackedExperts)(gate_up, down, place)
+
+    def __call__(self, x: Tensor) -> Tensor:  # [tokens, hidden]
+        scores = self._router(x)
+        shares, chosen = scores[:, : self._count].softmax(-1, dtype=torch.float32).topk(self._top_k)
+        if self._normalise:
+            shares = shares / shares.sum(-1, keepdim=True)
+        mixed = (shares.to(x.dtype)[..., None] * self._experts(x, chosen)).sum(1)
+        if self._shared is None:
+            return mixed
+        return torch.addcmul(mixed, scores[:, self._count :].sigmoid(), self._shared(x))
+
+
+def _stacked(weights: Weights, count: int) -> tuple[Tensor, Tensor]:
+    """[experts, 2 * inner, hidden] and [experts, hidden, inner], however the checkpoint stores them."""
+    if "gate_up_proj" in weights:
+        return weights["gate_up_proj"], weights["down_proj"]
+    experts = [weights / index for index in range(count)]
+    gate_up = torch.stack([each[f"{part}_proj.weight"] for each in experts for part in ("gate", "up")])
+    down = torch.stack([each["down_proj.weight"] for each in experts])
+    return gate_up.view(count, -1, gate_up.shape[-1]), down
+
+
+class StackedExperts:
+    """For a GPU: a decode step's shapes do not depend on the routing, and the host never sees it."""
+
+    def __init__(self, gate_up: Tensor, down: Tensor, place: Placement) -> None:
+        self._gate_up = place.put(gate_up).mT  # [experts, hidden, 2 * inner]
+        self._down = place.put(down).mT
+        self._ids = torch.arange(len(down), device=place.device)
+        # Anywhere else, `grouped_mm` copies the group sizes to the host, which a graph cannot replay.
+        self.grouped_on_device = place.dtype == torch.bfloat16 and (
+            place.device.type != "cuda" or torch.cuda.get_device_capability(place.device)[0] in (9, 10)
+        )
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:  # [tokens, top_k] -> [tokens, top_k, hidden]
+        if self.grouped_on_device or len(x) > MAX_DECODE_BATCH:
+            return self.grouped(x, chosen)
+        # Gathering moves an expert's weights three times; running all experts, once.
+        return self.gathered(x, chosen) if 3 * chosen.numel() <= len(self._ids) else self.dense(x, chosen)
+
+    def grouped(self, x: Tensor, chosen: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, self._ids, right=True, out_int32=True)
+        inner = swiglu(functional.grouped_mm(x[order // chosen.shape[1]], self._gate_up, offs=ends))
+        rows = functional.grouped_mm(inner, self._down, offs=ends)
+        return torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)
+
+    def gathered(self, x: Tensor, chosen: Tensor) -> Tensor:
+        return (swiglu(x[:, None, None] @ self._gate_up[chosen]) @ self._down[chosen]).squeeze(2)
+
+    def dense(self, x: Tensor, chosen: Tensor) -> Tensor:
+        rows = torch.bmm(swiglu(torch.bmm(x.expand(len(self._ids), -1, -1), self._gate_up)), self._down)
+        return rows[chosen, torch.arange(len(x), device=x.device)[:, None]]
+
+
+class PackedExperts:
+    """For a CPU, where reading the routing costs nothing: only the chosen experts run."""
+
+    def __init__(self, gate_up: Tensor, down: Tensor, place: Placement) -> None:
+        self._gate_up = [Linear(weight, None, place) for weight in gate_up]
+        self._down = [Linear(weight, None, place) for weight in down]
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        picks = defaultdict(list)
+        for pick, expert in enumerate(chosen.flatten().tolist()):
+            picks[expert].append(pick)
+        order = torch.tensor([pick for group in picks.values() for pick in group])
+        sizes = [len(group) for group in picks.values()]
+
+        def through(layers: list[Linear], rows: Tensor) -> Tensor:
+            return torch.cat([layers[e](part) for e, part in zip(picks, rows.split(sizes), strict=True)])
+
+        rows = through(self._down, swiglu(through(self._gate_up, x[order // chosen.shape[1]])))
+        return torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)

@@ -1,0 +1,58 @@
+"""One request inside the decoder."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from triton_omni.protocol.messages import FinishReason, Struct
+from triton_omni.protocol.params import SamplingParams
+
+
+class Sampling(Struct, frozen=True):
+    """Sampling parameters with nothing left open."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    ignore_eos: bool = False
+
+    def updated(self, params: SamplingParams) -> "Sampling":
+        asked = {name: getattr(params, name) for name in self.__struct_fields__}
+        return Sampling(**{name: getattr(self, name) if v is None else v for name, v in asked.items()})
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: Tensor,  # [tokens, hidden]
+        sampling: Sampling,
+        seed: int,
+        positions: Tensor | None = None,  # [3, tokens]; the last token's three are equal
+        penalised: Iterable[int] = (),  # tokens that count as repeated from the start
+    ) -> None:
+        self.prompt = prompt
+        self.prompt_length = len(prompt)
+        self.sampling = sampling
+        self.max_tokens = sampling.max_tokens  # its owner may lower this at any step
+        self.random = np.random.default_rng(seed % 2**64)
+        self.positions = positions
+        self.position_shift = 0 if positions is None else int(positions[0, -1]) + 1 - len(prompt)
+        self.penalised = list(penalised)
+        # In a decoder that is fed, the row [hidden] that the next step adds to its input. Until its
+        # owner sets one, the sequence sits out.
+        self.fed_row: Tensor | None = None
+        self.computed = 0  # tokens in the cache
+        self.generated = 0
+        self.finish_reason: FinishReason | None = None
+        self.slot = 0  # its row in the decoder's state, once admitted
+        self.pages: list[int] = []
+        self.reserved = 0  # pages
+
+    @property
+    def unfilled(self) -> int:
+        """Rows left to prefill. The prompt's last row is the first decode step's input."""
+        return max(0, self.prompt_length - 1 - self.computed)

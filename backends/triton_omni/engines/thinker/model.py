@@ -1,0 +1,61 @@
+"""A language model: its tokenizer, its decoder stack, and its two ends."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_omni.engines.decoder.sampling import Filters
+from triton_omni.engines.decoder.sequence import Sampling
+from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.linear import Linear
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.weights import Weights
+
+MAX_TOKENS = 2048
+
+
+class LanguageModel:
+    """The decoder's `Head` for text."""
+
+    draws = 1
+
+    def __init__(self, config: Any, weights: Weights, place: Placement, stop_tokens: frozenset[int]) -> None:
+        self.transformer = Transformer(config, weights / "model", place)
+        self._embeddings = place.put(weights["model.embed_tokens.weight"])
+        tied = "lm_head.weight" not in weights and getattr(config, "tie_word_embeddings", True)
+        self._output = Linear(self._embeddings if tied else weights["lm_head.weight"], None, place)
+        self.vocabulary = self._output.outputs
+        self.stop_tokens = frozenset(token for token in stop_tokens if token < self.vocabulary)
+
+    def embed(self, ids: list[int]) -> Tensor:
+        # Checked here, because on a GPU a bad index ends the process.
+        if ids and max(ids) >= len(self._embeddings):
+            raise ValueError(f"the tokenizer gave token {max(ids)}, which the model does not have")
+        return self._embeddings[torch.tensor(ids, dtype=torch.long, device=self._embeddings.device)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._output(hidden).float()
+
+    def complete(
+        self, hidden: Tensor, first: Tensor, filters: Filters, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return first, self._embeddings[first[:, 0]]
+
+
+def generation_defaults(folder: Path) -> tuple[Sampling, frozenset[int]]:
+    """How the checkpoint asks to be sampled, and the tokens that end its reply."""
+    file = folder / "generation_config.json"
+    saved = json.loads((file if file.is_file() else folder / "config.json").read_bytes())
+    saved = {key: value for key, value in saved.items() if value is not None}
+    sampling = Sampling(
+        MAX_TOKENS,
+        temperature=saved.get("temperature", 1.0) if saved.get("do_sample") else 0.0,
+        top_p=saved.get("top_p", 1.0),
+        top_k=saved.get("top_k", 0),
+        repetition_penalty=saved.get("repetition_penalty", 1.0),
+    )
+    eos = saved.get("eos_token_id", [])
+    return sampling, frozenset(eos if isinstance(eos, list) else [eos])

@@ -1,0 +1,59 @@
+"""A checkpoint's tensors by name, each read only when asked for."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from triton_omni.engines.hub import shards
+from triton_omni.protocol.errors import SetupError
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """The shards that hold the tensors under `prefixes`."""
+
+    def __init__(self, folder: Path, prefixes: tuple[str, ...]) -> None:
+        self._files = {}
+        for name in shards(folder, prefixes):
+            try:
+                file = safe_open(folder / name, framework="pt")
+            except SafetensorError as error:
+                raise SetupError(f"{folder / name} is damaged ({error}); download it again") from error
+            self._files.update(dict.fromkeys(file.keys(), file))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._files[name].get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+class Weights:
+    """One module's view of a checkpoint: `(weights / "mlp" / "up_proj")["weight"]`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
+        self._tensors = tensors
+        self._prefix = prefix
+
+    def __truediv__(self, module: str | int) -> "Weights":
+        return Weights(self._tensors, f"{self._prefix}{module}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise SetupError(f"the checkpoint has no tensor {self._prefix + name}")
+        return self._tensors[self._prefix + name]
+
+    def replacing(self, tensors: Mapping[str, Tensor]) -> "Weights":
+        named = {self._prefix + name: tensor for name, tensor in tensors.items()}
+        return Weights(ChainMap(named, self._tensors), self._prefix)  # type: ignore[arg-type]

@@ -1,0 +1,62 @@
+"""A tiny random chat model, and the tokenizer that tiny thinkers share."""
+
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
+
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder: Path, special: Sequence[str] = ()) -> Any:
+    """Bytes, pairs of letters, and each role as one token."""
+    merges = [(role[:n], role[n]) for role in ("assistant", "system", "user") for n in range(1, len(role))]
+    # "st" and "se" would cut "assistant", "system" and "user" elsewhere, were they merged earlier.
+    merges += [pair for pair in product("Ġ" + ascii_lowercase, ascii_lowercase) if pair not in merges]
+    tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokenizer = Qwen2Tokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=merges)
+    tokenizer.add_special_tokens(
+        {"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>", *special]}
+    )
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def randomise(model: torch.nn.Module) -> None:
+    """Weights of a size at which every one of them matters. With the default, any code would pass a test."""
+    random = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=random)
+        if weight.dim() == 1:
+            noise = 0.1 * noise + (0 if name.endswith(("bias", "alpha", "beta")) else 1)
+        elif "embed" not in name:
+            noise /= (weight[0].numel() if "conv" in name else weight.shape[-1]) ** 0.5
+        weight.data.copy_(noise)
+
+
+def write_chat_model(folder: Path, model_type: str = "llama", **overrides: Any) -> None:
+    tokenizer = write_tokenizer(folder)
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": False,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides))
+    randomise(model)
+    model.save_pretrained(folder)

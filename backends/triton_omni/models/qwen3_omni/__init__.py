@@ -1,0 +1,35 @@
+"""Qwen3-Omni: a thinker, a talker that turns its embeddings into audio codes, and a vocoder."""
+
+from triton_omni.protocol.kinds import Kind
+from triton_omni.protocol.params import NoParams, SamplingParams, ThinkerParams
+
+
+class TalkerParams(SamplingParams, frozen=True):
+    voice: str | None = None
+
+
+_READ_BY_TALKER = frozenset({"markers", "prompt.ids", "prompt.embed", "reply.embed"})
+
+KINDS = {
+    "thinker": Kind(
+        f"{__name__}.thinker",
+        ThinkerParams,
+        gives=_READ_BY_TALKER | {"text", "prompt.hidden", "reply.hidden"},
+        takes=frozenset({"transcript"}),
+        inputs=frozenset({"text"}),
+    ),
+    "talker": Kind(
+        f"{__name__}.talker",
+        TalkerParams,
+        gives=frozenset({"codes"}),
+        takes=_READ_BY_TALKER,
+        trained_with="qwen3_omni.thinker",
+    ),
+    "code2wav": Kind(
+        f"{__name__}.code2wav",
+        NoParams,
+        gives=frozenset({"audio"}),
+        takes=frozenset({"codes"}),
+        trained_with="qwen3_omni.talker",
+    ),
+}

@@ -1,0 +1,31 @@
+"""Which part of the one checkpoint each stage downloads and reads."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from triton_omni.engines.hub import fetch_checkpoint
+from triton_omni.engines.weights import Checkpoint, Weights
+
+PREFIXES = {
+    "thinker": ("thinker.model.", "thinker.lm_head."),
+    "talker": ("talker.",),
+    "code2wav": ("code2wav.",),
+}
+
+
+def fetch_part(part: str, model: str) -> Path:
+    return fetch_checkpoint(model, ["qwen3_omni_moe"], PREFIXES[part])
+
+
+def open_part(part: str, folder: Path) -> tuple[Any, Weights]:
+    """The whole config, and this part's weights."""
+    return AutoConfig.from_pretrained(folder), Weights(Checkpoint(folder, PREFIXES[part])) / part
+
+
+def write_tiny(folder: Path) -> None:
+    # Late, because transformers' own modelling code takes seconds to import and no stage runs it.
+    from triton_omni.models.qwen3_omni.tiny import write_omni
+
+    write_omni(folder)

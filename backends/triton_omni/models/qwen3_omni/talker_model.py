@@ -1,0 +1,105 @@
+"""The talker's mathematics: its prompt, and how one step gives a frame of codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_omni.engines.decoder.attention import ShortCache, additive
+from triton_omni.engines.decoder.sampling import Filters, sample
+from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.linear import Linear
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.weights import Weights
+
+_SPECIAL_CODES = 1024  # at the top of the vocabulary; only the stop code may be sampled
+_PREDICTOR_TOP_K, _PREDICTOR_TOP_P = 50, 0.8
+
+
+class CodePredictor:
+    """Gives a frame's other codes, one after another, from the talker's state and its first code."""
+
+    def __init__(self, config: Any, weights: Weights, place: Placement) -> None:
+        self._model = Transformer(config, weights / "model", place)
+        groups = range(config.num_code_groups - 1)
+        self._embeddings = [place.put(weights[f"model.codec_embedding.{group}.weight"]) for group in groups]
+        self._outputs = [Linear.load(place, weights / "lm_head" / group) for group in groups]
+        positions = torch.arange(config.num_code_groups, device=place.device)
+        self._opening = positions[:2]
+        self._causal = additive(positions[:2] <= positions[:2, None], place.dtype)[None, None]
+        self._rotations = [self._model.rope(position) for position in positions[2:].split(1)]
+
+    def __call__(
+        self, state: Tensor, row: Tensor, filters: Filters, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """state and row [batch, hidden] -> codes [batch, groups - 1], and the sum of all groups' rows."""
+        batch = len(state)
+        filters = Filters(
+            filters.temperature.sign(),  # 1, or greedy with the talker
+            torch.full_like(filters.top_k, _PREDICTOR_TOP_K),
+            torch.full_like(filters.top_p, _PREDICTOR_TOP_P),
+            0 if filters.width == 0 else _PREDICTOR_TOP_K,
+        )
+        cache = ShortCache(batch)
+        cache.mask = self._causal
+        opening = torch.stack([state, row], dim=1).flatten(0, 1)
+        hidden = self._model(opening, self._model.rope(self._opening.repeat(batch)), cache)[0][
+            1::2
+        ].contiguous()
+        cache.mask = None
+        codes, rows = [], [row]
+        for group, (output, embeddings) in enumerate(zip(self._outputs, self._embeddings, strict=True)):
+            if group:
+                hidden = self._model(rows[-1], self._rotations[group - 1], cache)[0]
+            codes.append(sample(output(hidden).float(), filters, uniform[:, group : group + 1]))
+            rows.append(functional.embedding(codes[-1][:, 0], embeddings))
+        return torch.cat(codes, dim=1), torch.stack(rows).sum(0)
+
+
+class TalkerModel:
+    """The decoder's `Head` for speech."""
+
+    def __init__(self, config: Any, weights: Weights, place: Placement) -> None:
+        self._config, talker = config, config.talker_config
+        self.transformer = Transformer(talker.text_config, weights / "model", place)
+        self._predictor = CodePredictor(talker.code_predictor_config, weights / "code_predictor", place)
+        self._embeddings = place.put(weights["model.codec_embedding.weight"])
+        self._output = Linear.load(place, weights / "codec_head")
+        self._projection = [Linear.load(place, weights / "text_projection" / f"linear_fc{n}") for n in (1, 2)]
+        self.voices = {name.lower(): code for name, code in talker.speaker_id.items()}
+        self.vocabulary = self._output.outputs
+        self.stop_tokens = frozenset({talker.codec_eos_token_id})
+        self.draws: int = talker.num_code_groups
+        codes = torch.arange(self.vocabulary, device=place.device)
+        allowed = (codes < self.vocabulary - _SPECIAL_CODES) | (codes == talker.codec_eos_token_id)
+        self._suppression = additive(allowed, torch.float32)
+
+    def project(self, rows: Tensor) -> Tensor:
+        """The thinker's input embeddings [tokens, thinker hidden] as the talker's [tokens, hidden]."""
+        first, second = self._projection
+        return second(functional.silu(first(self.transformer.place.put(rows))))
+
+    def prompt(self, ids: Tensor, embedded: Tensor, bos: Tensor, pad: Tensor, voice: str) -> Tensor:
+        """The user's turns, then nine rows that open the reply. The last of them still lacks its text."""
+        config, talker = self._config, self._config.talker_config
+        opens = ids == config.im_start_token_id
+        turn_starts = torch.where(opens, torch.arange(len(ids)), 0).cummax(0).values
+        roles = ids[(turn_starts + 1).clamp(max=len(ids) - 1)]
+        header = int(turn_starts[-1])  # "<|im_start|>assistant\n"
+        if len(ids) - header != 3 or roles[-1] != config.assistant_token_id:
+            raise ValueError("the chat template does not end by opening the assistant's turn")
+        rows = self.project(torch.cat([embedded[roles == config.user_token_id], embedded[header:]]))
+        thinking = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id]
+        codes = [*thinking, self.voices[voice], talker.codec_pad_id, talker.codec_bos_id]
+        text = torch.stack([pad, pad, pad, pad, bos, torch.zeros_like(pad)])
+        return torch.cat([rows, text + self._embeddings[codes]])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._output(hidden) + self._suppression
+
+    def complete(
+        self, hidden: Tensor, first: Tensor, filters: Filters, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        others, rows = self._predictor(hidden, self._embeddings[first[:, 0]], filters, uniform)
+        return torch.cat([first, others], dim=1), rows

@@ -1,0 +1,82 @@
+"""Control messages: requests about the server, not for its models."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from triton_omni.orchestrator.flight import Replica
+from triton_omni.orchestrator.output import Client, Response
+from triton_omni.orchestrator.plan import Planner
+from triton_omni.orchestrator.request import MAX_AUDIO_BYTES, MAX_TEXT_BYTES, Received
+from triton_omni.pipeline.spec import Pipeline
+from triton_omni.protocol.errors import RequestError, invalid
+from triton_omni.protocol.messages import Describe, Description, Failed, FromStage, StageInfo
+from triton_omni.protocol.params import unknown
+
+
+def check_control(received: Received) -> None:
+    message = received.json("control", dict[str, Any])
+    if message.get("type") != "describe":
+        raise invalid(f"control: {unknown('type', message.get('type'), ['describe'])}")
+    # Operators' clients send their token with every message.
+    for key in message.keys() - {"type", "token"}:
+        raise invalid(f"control: {unknown('key', key, ['type'])}")
+
+
+def refuse(client: Client, error: RequestError) -> None:
+    client.send(Response({"type": "error", "status": error.status.value, "message": str(error)}, final=True))
+
+
+class Survey:
+    """Answers `describe`, from the pipeline and from one replica of each stage."""
+
+    def __init__(self, pipeline: Pipeline, planner: Planner, replicas: Mapping[str, Replica], client: Client):
+        self.id = secrets.token_hex(16)
+        self.over = False
+        self.deadline = time.monotonic() + 60
+        self._pipeline, self._planner, self._client = pipeline, planner, client
+        self._infos: dict[str, StageInfo] = {}
+        for replica in replicas.values():
+            replica.send(Describe(self.id))
+
+    def hear(self, stage: str, message: FromStage) -> None:
+        if isinstance(message, Failed):
+            self.fail(RequestError(message.status, f"{stage}: {message.message}"))
+        elif isinstance(message, Description):
+            self._infos[stage] = message.info
+            if len(self._infos) == len(self._pipeline.stages):
+                self.over = True
+                self._client.send(Response(self._description(), final=True))
+
+    def fail(self, error: RequestError) -> None:
+        self.over = True
+        refuse(self._client, error)
+
+    def abort(self) -> None:
+        self.over = True
+
+    def _description(self) -> dict[str, Any]:
+        pipeline = self._pipeline
+        infos = {name: self._infos[name] for name in pipeline.stages}
+        request_limits = {"max_text_bytes": MAX_TEXT_BYTES, "max_audio_bytes": MAX_AUDIO_BYTES}
+        return {
+            "type": "description",
+            "name": pipeline.name,
+            "models": {name: pipeline.model_of(name) for name in infos},
+            "inputs": self._planner.inputs,
+            "modalities": list(self._planner.givers),
+            "voices": [voice for info in infos.values() for voice in info.voices],
+            "sample_rate": next((info.sample_rate for info in infos.values() if info.sample_rate), None),
+            "adapters": [],
+            "limits": {pipeline.name: request_limits} | {name: info.limits for name, info in infos.items()},
+            "stages": {
+                name: {
+                    "kind": pipeline.stages[name].kind,
+                    "device": info.device,
+                    "dtype": info.dtype,
+                    "replicas": len(pipeline.stages[name].placement),
+                }
+                for name, info in infos.items()
+            },
+        }

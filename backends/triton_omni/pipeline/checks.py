@@ -1,0 +1,107 @@
+"""Why a pipeline cannot work, found before any weight loads."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from triton_omni.pipeline.spec import Pipeline, StageSpec
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import Catalog, Kind
+from triton_omni.protocol.messages import MODALITIES
+from triton_omni.protocol.params import convert, unknown
+
+
+def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
+    """What holds on any machine. Raises `ValueError`."""
+    stages = pipeline.stages
+    if not stages:
+        raise ValueError("it has no stages")
+    for name in (pipeline.name, *stages):
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
+            raise ValueError(f"{name!r} cannot name a Triton model; use letters, digits, - and _")
+    try:
+        TopologicalSorter({name: [s.source] if s.source else [] for name, s in stages.items()}).prepare()
+    except CycleError as error:
+        raise ValueError(f"the stages feed each other in a cycle: {' -> '.join(error.args[1])}") from None
+    for name, stage in stages.items():
+        try:
+            if not pipeline.model_of(name):
+                raise ValueError("it has no model; set `model` here or at the top of the file")
+            _check_source(pipeline, name, catalog)
+            _check_gpus(stage, catalog[stage.kind])
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        try:
+            convert(stage.defaults, catalog[stage.kind].params)
+        except ValueError as error:
+            raise ValueError(f"{name}.defaults: {error}") from None
+    names = Counter([pipeline.name, *(replica.name for replica in pipeline.replicas())])
+    if names.most_common(1)[0][1] > 1:
+        raise ValueError(f"two Triton models would be named {names.most_common(1)[0][0]!r}; rename a stage")
+    for modality in MODALITIES:
+        if len(givers := [name for name, s in stages.items() if modality in catalog[s.kind].gives]) > 1:
+            raise ValueError(f"{' and '.join(givers)} both give {modality}; a pipeline has one such stage")
+
+
+def _check_source(pipeline: Pipeline, name: str, catalog: Catalog) -> None:
+    stage = pipeline.stages[name]
+    kind = catalog[stage.kind]
+    if stage.source is None:
+        if not kind.inputs:
+            raise ValueError(f"a {stage.kind} must be fed by another stage; set `from`")
+        return
+    if stage.source not in pipeline.stages:
+        raise ValueError(f"from: {unknown('stage', stage.source, pipeline.stages)}")
+    source = pipeline.stages[stage.source]
+    if kind.trained_with:
+        models = pipeline.model_of(name), pipeline.model_of(stage.source)
+        if source.kind != kind.trained_with or models[0] != models[1]:
+            raise ValueError(
+                f"it was trained on the spans of the {kind.trained_with} of {models[0]}, "
+                f"but {stage.source} is the {source.kind} of {models[1]}"
+            )
+    if not kind.takes or not kind.takes <= catalog[source.kind].gives:
+        takes = ", ".join(sorted(kind.takes)) or "only the request"
+        raise ValueError(f"a {stage.kind} reads {takes}, which {stage.source} does not give")
+
+
+def _check_gpus(stage: StageSpec, kind: Kind) -> None:
+    if len({isinstance(entry, list) for entry in stage.gpus or ()}) > 1:
+        raise ValueError("gpus: write [0, 1] for one replica on two GPUs, or [[0], [1]] for two replicas")
+    placement = stage.placement
+    if stage.replicas not in (None, len(placement)):
+        raise ValueError(f"replicas is {stage.replicas}, but gpus lists {len(placement)}")
+    if any(len(set(gpus)) < len(gpus) for gpus in placement):
+        raise ValueError("gpus names a GPU twice for one replica; write [[0], [0]] for two replicas on it")
+    if any(placement) and not kind.uses_gpu:
+        raise ValueError(f"a {stage.kind} runs on the CPU; leave out `gpus`")
+
+
+def check_machine(pipeline: Pipeline, gpu_memory_gb: Sequence[float]) -> None:
+    """Whether the pipeline fits a machine with those GPUs."""
+    asked: dict[int, dict[str, float]] = defaultdict(dict)
+    for replica in pipeline.replicas():
+        for gpu in replica.gpus:
+            if gpu >= len(gpu_memory_gb):
+                way_out = f"--set {replica.stage}.gpus=[0]" if gpu_memory_gb else "--device cpu"
+                raise SetupError(
+                    f"{replica.stage}: GPU {gpu} is not there (this machine has {len(gpu_memory_gb)}); "
+                    f"try {way_out}"
+                )
+            if size := pipeline.stages[replica.stage].gpu_memory_gb:
+                asked[gpu][replica.name] = size
+    for gpu, sizes in asked.items():
+        if sum(sizes.values()) > gpu_memory_gb[gpu]:
+            parts = ", ".join(f"{name} {size:g}" for name, size in sizes.items())
+            raise SetupError(
+                f"GPU {gpu} has {gpu_memory_gb[gpu]:.0f} GB, less than its stages ask for ({parts}); "
+                "lower a gpu_memory_gb, or move a stage"
+            )
+    for replica in pipeline.replicas():
+        if len(replica.gpus) > 1:
+            raise SetupError(one_gpu_only(replica.stage))
+
+
+def one_gpu_only(stage: str) -> str:
+    return f"the native engine runs a replica on one GPU; try --set {stage}.gpus=[0]"

@@ -1,0 +1,120 @@
+"""Reading and writing pipeline files."""
+
+import os
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from triton_omni.pipeline.checks import check_pipeline
+from triton_omni.pipeline.spec import FORMAT, Pipeline, StageSpec
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import Catalog
+from triton_omni.protocol.params import convert, unknown
+
+PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_pipeline(
+    source: str | Path, catalog: Catalog, model: str | None = None, settings: Sequence[str] = ()
+) -> Pipeline:
+    """A preset or a file, with `--model` and each `--set` applied, checked, and its folders made absolute."""
+    file = PRESETS.get(str(source), Path(source))
+    if not file.exists():
+        raise SetupError(f"there is no file {source}, and it is an {unknown('preset', source, PRESETS)}")
+    try:
+        document = _mapping(_parse(file.read_bytes()), "the file", "stages")
+        if str(document.get("format", FORMAT)) != str(FORMAT):
+            raise ValueError(f"its format is {document['format']}, and this release reads {FORMAT}; upgrade")
+        stages = {
+            str(name): _with_folder(_mapping(stage, str(name), "kind"), file.parent)
+            for name, stage in _mapping(document.get("stages", {}), "stages", "thinker").items()
+        }
+        document = _with_folder(document, file.parent)
+        if model is not None:
+            document |= _with_folder({"model": model}, Path.cwd())
+        for setting in settings:
+            _apply(setting, stages)
+        pipeline = convert(document | {"stages": {}}, Pipeline)
+        specs = {name: _stage(name, stage, catalog) for name, stage in stages.items()}
+        pipeline = msgspec.structs.replace(pipeline, stages=specs)
+        if model is not None and all(stage.model for stage in specs.values()):
+            raise ValueError("every stage names its own model, so --model would do nothing; use --set")
+        check_pipeline(pipeline, catalog)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{source}: {error}") from error
+    return pipeline
+
+
+def pipeline_text(pipeline: Pipeline) -> str:
+    document = {"format": FORMAT, "name": pipeline.name} | msgspec.to_builtins(pipeline)
+    document["stages"] = document.pop("stages")
+    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
+
+
+def _parse(text: bytes | str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(f"{line}{error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"not YAML in UTF-8 ({str(error).splitlines()[0]})") from None
+
+
+def _mapping(value: Any, what: str, example: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} must hold keys and values, such as `{example}: ...`")
+    return value
+
+
+def _with_folder(section: dict[str, Any], base: Path) -> dict[str, Any]:
+    """A model that looks like a path, or is one, is counted from `base`. Any other is a Hugging Face id."""
+    model = section.get("model")
+    if isinstance(model, str) and model and (model.startswith((".", "/", "~")) or (base / model).exists()):
+        return section | {"model": os.path.abspath(base / os.path.expanduser(model))}  # noqa: PTH100, PTH111
+    return dict(section)
+
+
+def _apply(setting: str, stages: dict[str, dict[str, Any]]) -> None:
+    path, equals, text = setting.partition("=")
+    name, *keys = path.split(".")
+    if not equals or not keys:
+        raise ValueError(f"--set {setting}: write STAGE.KEY=VALUE, as in talker.gpus=[0]")
+    if name not in stages:
+        raise ValueError(f"--set {setting}: {unknown('stage', name, stages)}")
+    section = stages[name]
+    for key in keys[:-1]:
+        section[key] = dict(_mapping(section.get(key, {}), f"--set {setting}: {key}", keys[-1]))
+        section = section[key]
+    try:
+        section |= (
+            _with_folder({"model": text}, Path.cwd()) if keys == ["model"] else {keys[-1]: _parse(text)}
+        )
+    except ValueError as error:
+        raise ValueError(f"--set {setting}: {error}") from None
+
+
+def _stage(name: str, values: dict[str, Any], catalog: Catalog) -> StageSpec:
+    try:
+        stage = convert(values, StageSpec)
+        if stage.kind not in catalog:
+            raise ValueError(unknown("kind", stage.kind, catalog))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if stage.gpus is None:
+        return msgspec.structs.replace(stage, gpus=[0] if catalog[stage.kind].uses_gpu else [])
+    return stage

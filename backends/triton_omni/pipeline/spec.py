@@ -1,0 +1,86 @@
+"""What a pipeline file says, and the Triton models that follow from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Struct
+
+FORMAT = 1
+
+_Gpu = Annotated[int, Meta(ge=0)]
+_Positive = Annotated[int, Meta(ge=1)]
+_Model = Annotated[str, Meta(min_length=1)]
+
+
+class StageSpec(Struct, frozen=True):
+    kind: str
+    source: str | None = msgspec.field(default=None, name="from")
+    model: _Model | None = None
+    gpus: list[_Gpu | list[_Gpu]] | None = None  # of each replica, or a list for each; empty for the CPU
+    replicas: Annotated[int, Meta(ge=1, le=64)] | None = None
+    engine: Literal["auto", "native"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    gpu_memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_batch_size: _Positive | None = None
+    defaults: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    @property
+    def placement(self) -> list[list[int]]:
+        """The GPUs of each replica."""
+        if lists := [gpus for gpus in self.gpus or () if isinstance(gpus, list)]:
+            return lists
+        return [[gpu for gpu in self.gpus or () if isinstance(gpu, int)]] * (self.replicas or 1)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One Triton model. Several instances of one would have a request's messages scattered over them."""
+
+    name: str
+    stage: str
+    gpus: list[int]
+
+
+class Pipeline(Struct, frozen=True):
+    stages: dict[str, StageSpec]
+    format: int = FORMAT
+    name: str = "omni"
+    model: _Model | None = None
+    system_prompt: str | None = None
+
+    def replicas(self) -> Iterator[Replica]:
+        prefix = "" if self.name == "omni" else f"{self.name}_"
+        for name, stage in self.stages.items():
+            for index, gpus in enumerate(stage.placement):
+                yield Replica(f"{prefix}{name}_{index}" if index else prefix + name, name, gpus)
+
+    def model_of(self, stage: str) -> str:
+        return self.stages[stage].model or self.model or ""
+
+    def config_of(self, stage: str, device: str) -> StageConfig:
+        spec = self.stages[stage]
+        return StageConfig(
+            self.model_of(stage),
+            device,
+            spec.dtype,
+            spec.max_batch_size,
+            spec.max_model_len,
+            spec.gpu_memory_gb,
+        )
+
+    def changed(self, stage: str, **changes: Any) -> "Pipeline":
+        stages = self.stages | {stage: msgspec.structs.replace(self.stages[stage], **changes)}
+        return msgspec.structs.replace(self, stages=stages)
+
+    def on_cpu(self) -> "Pipeline":
+        moved = self
+        for name, stage in self.stages.items():
+            count = len(stage.placement)
+            moved = moved.changed(name, gpus=[], replicas=count if count > 1 else None)
+        return moved

@@ -1,0 +1,58 @@
+"""The receiving end of a sequence that arrives in spans."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Protocol, Self, TypeVar
+
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.messages import Array, Span
+
+
+class _Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Self: ...
+
+
+R = TypeVar("R", bound=_Rows)
+
+
+class SpanBuffer(Generic[R]):
+    """Holds rows `[start, end)` as the pieces that they came in, so appending copies nothing old."""
+
+    def __init__(self, read: Callable[[Array], R]) -> None:
+        self._read = read
+        self._pieces: deque[R] = deque()
+        self.start = 0
+        self.end = 0
+        self.complete = False
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    def append(self, span: Span) -> None:
+        """Rows that are already here are trimmed, so a resend is harmless."""
+        name = f"span [{span.start}, {span.end}) of {span.sequence}"
+        if span.rows.shape[:1] != (span.end - span.start,):
+            raise RequestError(Status.INTERNAL, f"{name} has the shape {span.rows.shape}")
+        if span.start > self.end:
+            raise RequestError(Status.INTERNAL, f"{name} leaves a gap after row {self.end}")
+        if (self.complete and span.end > self.end) or (span.final and span.end < self.end):
+            raise RequestError(Status.INTERNAL, f"{name} disagrees with an end at row {self.end}")
+        if span.end > self.end:
+            self._pieces.append(self._read(span.rows)[self.end - span.start :])
+            self.end = span.end
+        self.complete |= span.final
+
+    def take(self, end: int) -> list[R]:
+        """Hand over and free the rows before the absolute position `end`."""
+        if not self.start <= end <= self.end:
+            raise IndexError(f"row {end} is outside [{self.start}, {self.end}]")
+        taken = []
+        while self.start < end:
+            piece, count = self._pieces.popleft(), end - self.start
+            if len(piece) > count:
+                self._pieces.appendleft(piece[count:])
+            taken.append(piece[:count])
+            self.start += len(taken[-1])
+        return taken

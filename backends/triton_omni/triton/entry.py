@@ -1,0 +1,60 @@
+"""The one entry point of a built `model.py`. Public: repositories that users have stored import it."""
+
+import io
+import json
+import locale
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+__all__ = ["TritonPythonModel"]
+
+
+class TritonPythonModel:
+    """A stage if its config names one, and otherwise the orchestrator."""
+
+    def initialize(self, args: dict[str, str]) -> None:
+        _use_utf8()
+        # Stages share cores. By default OpenMP's idle threads spin for milliseconds, and starve the others.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        from triton_omni.triton.status import report, reporting_failure
+
+        name = args["model_name"]
+        with reporting_failure(name):
+            self._model = _start(args)
+        report(name, "ready")
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._model.accept(request)
+
+    def finalize(self) -> None:
+        if hasattr(self, "_model"):
+            self._model.close()
+
+
+def _use_utf8() -> None:
+    # The stub of Triton 2.51 is ASCII whatever the environment says, which breaks importing torch's compiler.
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+
+
+def _start(args: dict[str, str]) -> Any:
+    from triton_omni.models import catalog
+    from triton_omni.pipeline.file import read_pipeline
+    from triton_omni.pipeline.repository import PIPELINE_FILE
+    from triton_omni.triton.omni_model import OmniModel
+    from triton_omni.triton.stub import check_numpy, native_path
+
+    check_numpy()
+    kinds = catalog()
+    pipeline = read_pipeline(Path(native_path(args["model_repository"]), PIPELINE_FILE), kinds)
+    stage = json.loads(args["model_config"]).get("parameters", {}).get("stage")
+    if stage is None:
+        return OmniModel(pipeline, kinds)
+    from triton_omni.triton.stage_model import StageModel  # late, so that the orchestrator loads no torch
+
+    return StageModel(pipeline, stage["string_value"], kinds, args)

@@ -1,0 +1,41 @@
+"""How a loading model tells `serve` how it is doing: lines of JSON in Triton's output."""
+
+import json
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+from triton_omni.protocol.errors import SetupError
+
+_MARK = "triton-omni status: "
+
+
+class ModelStatus(NamedTuple):
+    model: str
+    state: Literal["ready", "failed"]
+    cause: str = ""
+
+
+def report(model: str, state: Literal["ready", "failed"], cause: str = "") -> None:
+    # One write, so that it is not cut by another process's output.
+    os.write(1, f"{_MARK}{json.dumps([model, state, cause[:1000]])}\n".encode())
+
+
+def read_status(line: str) -> ModelStatus | None:
+    _, found, status = line.partition(_MARK)
+    return ModelStatus(*json.loads(status)) if found else None
+
+
+@contextmanager
+def reporting_failure(model: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        report(model, "failed", str(error))
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        report(model, "failed", f"{type(error).__name__}: {' '.join(str(error).split())}")
+        raise

@@ -1,0 +1,64 @@
+"""Converting to and from the types of Triton's Python stub."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from triton_omni.protocol.errors import RequestError, SetupError, Status
+from triton_omni.protocol.wire import Packet
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+CALL = ("message", "payload")
+ANSWER = ("message_output", "payload_output")
+
+
+def check_numpy() -> None:
+    """Under numpy 2, a stub that was built for numpy 1 corrupts tensors without any error."""
+    if int(np.__version__.split(".")[0]) < 2:
+        return
+    sent = np.arange(7, dtype=np.float32)
+    if not np.array_equal(pb_utils.Tensor("probe", sent).as_numpy(), sent) or not _stub_takes_numpy_2():
+        raise SetupError(f"this Triton corrupts tensors under numpy {np.__version__}; pip install 'numpy<2'")
+
+
+def _stub_takes_numpy_2() -> bool:
+    return hasattr(pb_utils.InferenceResponse, "parameters")
+
+
+def native_path(path: str) -> str:
+    """The spelling of a path that the stub can open: its file names stay ASCII, with the rest escaped."""
+    return os.fsdecode(path.encode(errors="surrogateescape"))
+
+
+def to_tensors(names: tuple[str, str], packet: Packet) -> list[Any]:
+    return [
+        pb_utils.Tensor(name, np.frombuffer(data, np.uint8))
+        for name, data in zip(names, packet, strict=True)
+        if data
+    ]
+
+
+def to_packet(names: tuple[str, str], tensors: Iterable[Any]) -> Packet:
+    found = {tensor.name(): _bytes(tensor) for tensor in tensors}
+    return Packet(*(found.get(name, b"") for name in names))
+
+
+def _bytes(tensor: Any) -> bytes:
+    if tensor.is_cpu():
+        return tensor.as_numpy().tobytes()
+    import torch  # only a stage on a GPU is handed such a tensor
+
+    return torch.from_dlpack(tensor.to_dlpack()).cpu().numpy().tobytes()
+
+
+def error_response(error: RequestError) -> Any:
+    codes = pb_utils.TritonError
+    if error.status is Status.INTERNAL:
+        code = codes.INTERNAL
+    else:
+        code = codes.UNAVAILABLE if error.status in (429, 503, 504) else codes.INVALID_ARG
+    text = str(error).encode(errors="backslashreplace").decode()
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(text, code))

@@ -1,0 +1,28 @@
+"""The secret that keeps clients out of the stage models, which share Triton's port with `omni`."""
+
+import os
+import secrets
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from triton_omni.protocol.errors import SetupError
+
+
+def stage_token() -> str:
+    """From the environment, or else from a file that the first model to start makes for this user."""
+    if token := os.environ.get("TRITON_OMNI_STAGE_TOKEN"):
+        return token
+    folder = Path(tempfile.gettempdir(), f"triton-omni-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise SetupError(f"{folder} is not private to this user; remove it, or set TRITON_OMNI_STAGE_TOKEN")
+    file = folder / "stage-token"
+    # A link appears whole or not at all, so models that start together agree.
+    with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
+        draft.write(secrets.token_hex(32))
+        draft.flush()
+        file.hardlink_to(draft.name)
+    return file.read_text()

@@ -1,0 +1,69 @@
+"""Real servers for the tests."""
+
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from triton_omni.triton.server import Address
+
+COMMAND = str(Path(sys.executable).with_name("triton-omni"))
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    address: Address
+    output: Path
+
+    @property
+    def url(self):
+        return f"127.0.0.1:{self.address.grpc_port}"
+
+    @property
+    def http_url(self):
+        return f"127.0.0.1:{self.address.http_port}"
+
+
+def port_flags(address):
+    return [f"--{name}-port={port}" for name, port in address.ports.items()]
+
+
+@contextmanager
+def running(command, folder, env=None):
+    """Any command that takes Triton's port flags, once it is ready."""
+    address, output = Address.unused(), Path(folder, "output.txt")
+    with output.open("wb") as file:
+        process = subprocess.Popen([*command, *port_flags(address)], stdout=file, stderr=file, env=env)
+    server = Running(process, address, output)
+    try:
+        while not is_ready(server):
+            if process.poll() is not None:
+                pytest.fail(f"the server did not start:\n{output.read_text()[-4000:]}")
+            time.sleep(0.1)
+        yield server
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def is_ready(server):
+    with suppress(OSError), urllib.request.urlopen(f"http://{server.http_url}/v2/health/ready", timeout=5):
+        return True
+    return False
+
+
+def serve(folder, *arguments):
+    return running([COMMAND, "serve", "--device=cpu", *map(str, arguments)], folder)
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+    )
