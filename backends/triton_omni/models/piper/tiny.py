@@ -16,7 +16,8 @@ _SYMBOLS, _CHANNELS, _HOP = 256, 8, 256
 # Each phoneme id lasts 2 frames at a length scale of 1.
 _GRAPH = """
 <ir_version: 8, opset_import: ["" : 15]>
-tiny (int64[1, N] input, int64[1] input_lengths, float[3] scales {speaker_input}) => (float[1, 1, 1, T] output)
+tiny (int64[1, N] input, int64[1] input_lengths, float[3] scales {speaker_input})
+    => (float[1, 1, 1, T] output)
 <int64 zero = {{0}}, int64 one = {{1}}, int64[1] axis = {{1}}, float two = {{2}}, float start = {{0}}>
 {{
     noise_scale = Gather(scales, zero)

@@ -23,7 +23,7 @@ _CONTEXT = 14
 # The encoder's cost grows with the square of this, and a few digits can be many phonemes.
 _MOST_PHONEMES = 400
 _NOISE_LENGTH = 65537  # a prime, so that reading it in a circle lines up with no tensor's rows
-_THREADS = 2
+_THREADS = 2  # faster than 1, even on two cores with a thinker at work on both
 
 
 class Network:

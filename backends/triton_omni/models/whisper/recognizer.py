@@ -3,6 +3,7 @@
 transformers' `generate` cannot be paused between tokens, and runs the encoder twice to detect a language.
 """
 
+import inspect
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from triton_omni.engines.audio import Samples
+from triton_omni.engines.linear import Linear
 from triton_omni.engines.placement import Placement
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.kinds import StageConfig
@@ -24,6 +26,9 @@ from triton_omni.protocol.params import unknown
 _NO_SPEECH = 0.6
 # Whisper can repeat itself without end. No speech is this fast, in any script.
 _TOKENS_PER_SECOND = 24
+# transformers renames this argument within the versions that are supported, and drops the old name in 5.40.
+_ARGUMENTS = inspect.signature(WhisperForConditionalGeneration.forward).parameters
+_CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Recognizer:
         self.placement = Placement.choose(config, AutoConfig.from_pretrained(folder).dtype or torch.float32)
         model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=self.placement.dtype)
         self._model = model.to(self.placement.device).eval()
-        processor = WhisperProcessor.from_pretrained(folder)
+        if self.placement.prepacked:
+            _prepack(model, self.placement)
+        processor = WhisperProcessor.from_pretrained(folder, clean_up_tokenization_spaces=False)
         self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
         self.sample_rate: int = self._features.sampling_rate
         self.window_samples: int = self._features.n_samples
@@ -77,16 +84,16 @@ class Recognizer:
             encoded.append(self._encode(windows[first : first + group]))
             yield
         states = torch.cat(encoded)  # [windows, positions, hidden]
+        cache = None
 
         def forward(ids: Tensor) -> Tensor:
             nonlocal cache
             output = self._model(
-                encoder_outputs=(states,), decoder_input_ids=ids, past_key_values=cache, use_cache=True
+                encoder_outputs=(states,), decoder_input_ids=ids, use_cache=True, **{_CACHE: cache}
             )
-            cache = output.past_key_values
+            cache = output[_CACHE]
             return output.logits[:, -1].float()
 
-        cache = None
         logits = forward(self._tensor([[self._start]] * len(windows)))  # [windows, vocabulary]
         no_speech = logits.softmax(-1)[:, self._no_speech].tolist()
         ids = self._tensor([self._prompt(window, row) for window, row in zip(windows, logits, strict=True)])
@@ -127,3 +134,19 @@ class Recognizer:
 
     def _tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
         return torch.tensor(ids, dtype=torch.long, device=self.placement.device)
+
+
+class _Prepacked(nn.Module):
+    def __init__(self, layer: nn.Linear, placement: Placement) -> None:
+        super().__init__()
+        self._linear = Linear(layer.weight, layer.bias, placement)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._linear(x)
+
+
+def _prepack(model: nn.Module, placement: Placement) -> None:
+    """On a CPU, most of Whisper's time is in its linear layers."""
+    for name, layer in list(model.requires_grad_(False).named_modules()):
+        if isinstance(layer, nn.Linear):
+            model.set_submodule(name, _Prepacked(layer, placement))

@@ -1,0 +1,146 @@
+import io
+import random
+import struct
+import wave
+
+import av
+import numpy as np
+import pytest
+
+from triton_omni.engines.audio import decode
+from triton_omni.protocol.errors import RequestError
+
+RATE = 16000
+COMPRESSED = [
+    ("mp3", "libmp3lame"),
+    ("flac", "flac"),
+    ("ogg", "libopus"),
+    ("ipod", "aac"),
+    ("adts", "aac"),
+    ("webm", "libopus"),
+]
+
+
+def tone(rate, seconds=2):
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)).astype(np.float32)
+
+
+def encode(channels, rate, container="wav", codec="pcm_s16le", options=None):
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
+    file = io.BytesIO()
+    with av.open(file, "w", container, options=options or {}) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.stack(channels), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def assert_is_the_tone(file, seconds=2):
+    [samples] = decode([file], RATE)
+    assert samples.dtype == np.float32
+    assert len(samples) / RATE == pytest.approx(seconds, abs=0.1)
+    assert np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples) == pytest.approx(440, abs=1)
+    assert 0.1 < samples.std() < 0.6
+
+
+def refusal(*files, **limits):
+    with pytest.raises(RequestError) as error:
+        decode(files, RATE, **limits)
+    return str(error.value)
+
+
+def test_a_wav_at_the_rate_asked_for_is_read_exactly():
+    pcm = (tone(RATE) * 32767).astype("<i2")
+    file = io.BytesIO()
+    with wave.open(file, "wb") as output:
+        output.setparams((1, 2, RATE, 0, "NONE", ""))
+        output.writeframes(pcm.tobytes())
+    np.testing.assert_array_equal(decode([file.getbuffer()], RATE)[0], pcm / 32768)
+
+
+@pytest.mark.parametrize("codec", ["pcm_u8", "pcm_s16le", "pcm_s24le", "pcm_f32le", "pcm_f64le", "pcm_mulaw"])
+@pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44100, 2), (96000, 6)])
+def test_wav_of_any_depth_rate_and_channels(codec, rate, channels):
+    assert_is_the_tone(encode([tone(rate) / max(channels / 2, 1)] * channels, rate, codec=codec))
+
+
+@pytest.mark.parametrize(("container", "codec"), COMPRESSED)
+def test_compressed_files(container, codec):
+    assert_is_the_tone(encode([tone(48000)], 48000, container, codec))
+
+
+def test_webm_with_no_duration():
+    assert_is_the_tone(encode([tone(48000)], 48000, "webm", "libopus", {"live": "1"}))
+
+
+@pytest.mark.parametrize("size", [0, 0xFFFFFFFF, 0x7FFFFFFF])
+def test_wav_whose_recorder_did_not_know_its_size(size):
+    file = bytearray(encode([tone(RATE)], RATE))
+    for place in (4, file.index(b"data") + 4):
+        struct.pack_into("<I", file, place, size)
+    assert_is_the_tone(bytes(file))
+
+
+def test_sound_on_one_channel_only():
+    assert_is_the_tone(encode([0 * tone(RATE), tone(RATE)], RATE))
+
+
+def test_joined_files_that_change_rate():
+    bare = {"write_xing": "0", "id3v2_version": "0"}
+    file = b"".join(encode([tone(rate)], rate, "mp3", "libmp3lame", bare) for rate in (44100, 48000))
+    assert len(decode([file], RATE)[0]) / RATE == pytest.approx(4, abs=0.2)
+
+
+def test_samples_out_of_range_are_tamed():
+    samples = tone(RATE)
+    samples[:3] = np.nan, np.inf, -7
+    assert np.abs(decode([encode([samples], RATE, codec="pcm_f32le")], RATE)[0]).max() <= 1
+
+
+@pytest.mark.parametrize("file", [b"", b"hello" * 99, b"\x89PNG\r\n\x1a\n" + bytes(99), b"RIFF\0\0\0\0WAVE"])
+def test_what_is_not_audio_is_refused_by_name(file):
+    assert refusal(encode([tone(RATE)], RATE), file).startswith("400 invalid_request: audio 2 is not ")
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("wav", "pcm_s16le"), *(each for each in COMPRESSED if each[0] not in ("ogg", "adts"))],
+)
+def test_a_cut_off_file_is_refused(container, codec):
+    file = encode([tone(48000, 5)], 48000, container, codec)
+    assert refusal(file[: len(file) * 2 // 3]).startswith("400 invalid_request: audio 1 is not ")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ffconcat version 1.0\nfile {path.name}\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXT-X-MEDIA-SEQUENCE:0\n#EXTINF:2,\nfile:{path}\n#EXT-X-ENDLIST\n",
+        "file:{path}",
+    ],
+)
+def test_a_playlist_opens_no_path(script, tmp_path, monkeypatch):
+    path = tmp_path / "private.wav"
+    path.write_bytes(encode([tone(RATE)], RATE))
+    monkeypatch.chdir(tmp_path)
+    assert refusal(script.format(path=path).encode()).startswith("400 invalid_request: audio 1 is not ")
+
+
+def test_the_limit_on_duration_covers_all_files_together():
+    file = encode([tone(RATE)], RATE)
+    assert len(decode([file, file], RATE, max_seconds=4)) == 2
+    assert refusal(file, file, max_seconds=3).startswith("413 too_large: audio 2 is too long")
+
+
+@pytest.mark.parametrize(("container", "codec"), [("wav", "pcm_s16le"), *COMPRESSED])
+def test_a_damaged_file_is_read_or_refused(container, codec):
+    whole, dice = encode([tone(48000, 1)], 48000, container, codec), random.Random(0)
+    for _ in range(60):
+        file = bytearray(whole[: dice.choice([len(whole), dice.randrange(1, len(whole))])])
+        for _ in range(dice.randrange(8)):
+            file[dice.randrange(min(len(file), dice.choice([64, 10**6])))] = dice.randrange(256)
+        try:
+            assert np.isfinite(decode([bytes(file)], RATE)[0]).all()
+        except RequestError as error:
+            assert error.status in (400, 413)

@@ -1,0 +1,177 @@
+import subprocess
+import sys
+
+import jiwer
+import numpy as np
+import pytest
+from piper import PiperVoice, SynthesisConfig
+
+from tests.models.piper.speaking import RATE, VOICE, Reply, speak, talker, transcribe, words
+from triton_omni.models.piper import entry
+from triton_omni.models.piper.speech import Speech
+from triton_omni.models.piper.tiny import write_voice
+from triton_omni.models.piper.voice import load_voices
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
+
+STORY = (
+    "Once upon a time there was a little fox who lived at the edge of a dark forest. "
+    "Every morning, she walked to the river and watched the boats go by. What was on the other side?"
+)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("piper")
+    entry.write_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def story():
+    return speak(STORY)
+
+
+def test_a_reply_is_understood(story):
+    assert jiwer.wer(words(STORY), words(transcribe(story.samples))) <= 0.1
+    assert story.sent[-1].reason == "stop"
+
+
+def test_chunks_join_without_a_click(story):
+    joins = np.cumsum([len(chunk) for chunk in story.chunks])[:-1]
+    steps = np.abs(np.diff(story.samples))
+    assert len(joins) > 3
+    assert all(steps[at - 1] <= 1.5 * np.delete(steps[at - 65 : at + 64], 64).max() for at in joins)
+    assert story.samples[0] == story.samples[-1] == 0
+    assert 0.1 < np.abs(story.samples).max() < 1
+
+
+def test_chunks_equal_pipers_own_whole_decode():
+    file = entry.fetch(VOICE)
+    reference, [voice] = PiperVoice.load(file), load_voices([file]).values()
+    [phonemes] = reference.phonemize("The river rises when it rains.")
+    noiseless = SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    whole = reference.phoneme_ids_to_audio(reference.phonemes_to_ids(phonemes), noiseless)
+    voice.network.config.noise_scale = voice.network.config.noise_w_scale = 0
+    latents = voice.encode(phonemes, 1.0, np.random.default_rng(0))
+    chunks = [voice.decode(latents, start, start + 32) for start in range(0, latents.shape[-1], 32)]
+    np.testing.assert_allclose(np.concatenate(chunks), whole, atol=1e-4)
+
+
+def test_markup_and_numbers_are_heard_as_a_person_reads_them():
+    heard = words(transcribe(speak("**Bold**, a list, 🙂, 3:45 pm, $1,200.50, Dr. Lee, v2.1").samples))
+    assert all(each in heard for each in ("bold", "list", "45", "$1200.50", "doctor lee", "version 2"))
+    assert not any(each in heard for each in ("asterisk", "face"))
+
+
+@pytest.mark.parametrize("text", ["Yes.", "The reply stops in the middle"])
+def test_the_last_word_is_spoken(text):
+    assert words(transcribe(speak(text).samples)) == words(text)
+
+
+def test_a_seed_fixes_the_audio_whatever_else_runs():
+    alone = speak("Hello there, how are you?", seed=7).samples
+    other = Reply(talker(), seed=8).write("Hello there, how are you?")
+    among = Reply(talker(), seed=7).write("Hel", "lo there, h", end=False).run().write("ow are you?").run()
+    np.testing.assert_array_equal(among.samples, alone)
+    assert not np.array_equal(other.run().samples, alone)
+
+
+def test_speed():
+    slow, fast = (len(speak("The river rises when it rains.", speed=speed).samples) for speed in (0.75, 1.5))
+    assert 1.4 < slow / fast < 2.2
+
+
+@pytest.mark.parametrize("text", ["", " \n", "🙂", "** ... **", "你好"])
+def test_nothing_to_say_ends_cleanly(tiny, text):
+    [finished] = speak(text, tiny).sent
+    assert finished.reason == "stop"
+
+
+def test_no_audio_is_made_unless_it_is_wanted(tiny):
+    [finished] = speak("Hello.", tiny, wants=()).sent
+    assert finished.reason == "stop"
+
+
+def test_it_speaks_before_the_text_ends(tiny):
+    reply = Reply(talker(tiny)).write("Sure, I", end=False).run()
+    assert reply.chunks and not reply.job.ended
+    assert reply.write(" can").run().sent[-1].reason == "stop"
+
+
+def test_max_tokens_counts_frames_and_says_when_it_cuts(tiny):
+    whole = speak(STORY, tiny)
+    frames = whole.sent[-1].completion_tokens
+    assert len(whole.samples) == 256 * frames
+    assert speak(STORY, tiny, max_tokens=frames).sent[-1].reason == "stop"
+    for limit in (1, len(whole.chunks[0]) // 256, 200):
+        short = speak(STORY, tiny, max_tokens=limit)
+        assert (short.sent[-1].reason, len(short.samples), short.samples[-1]) == ("length", 256 * limit, 0)
+
+
+def test_the_unheard_come_first_and_then_whoever_has_least_to_play(tiny):
+    stage = talker(tiny)
+    ahead = Reply(stage).write(STORY * 3)
+    for _ in range(6):
+        stage.step()
+    sent, late = len(ahead.sent), Reply(stage).write(STORY)
+    for _ in range(3):
+        stage.step()
+    assert (len(ahead.sent), len(late.sent)) == (sent, 3)
+    assert len(late.samples) / RATE < len(ahead.samples) / RATE
+    assert ahead.run().job.ended and late.run().job.ended
+
+
+def test_a_job_that_raises_fails_alone(tiny, monkeypatch):
+    chunks = Speech.chunks
+    monkeypatch.setattr(
+        Speech, "chunks", lambda self, piece: chunks(self, piece if "Hi" in piece.text else None)
+    )
+    bad, good = Reply(talker(tiny)).write("Boom."), Reply(talker(tiny)).write("Hi.")
+    assert (bad.run().sent[-1].status, good.run().sent[-1].reason) == (500, "stop")
+
+
+def test_a_flood_of_digits_is_spoken_in_bounded_chunks(tiny):
+    reply = speak("7" * 1000, tiny)
+    assert reply.sent[-1].reason == "stop"
+    assert max(map(len, reply.chunks)) < 4 * RATE
+
+
+def test_files_and_speakers_are_voices_in_any_case(tmp_path):
+    write_voice(tmp_path / "Ann.onnx")
+    write_voice(tmp_path / "duo.onnx", ["Bo", "Cy"])
+    assert talker(tmp_path).info.voices == ("Ann", "duo", "duo/Bo", "duo/Cy")
+    assert talker(tmp_path / "duo.onnx").info.voices == ("duo", "Bo", "Cy")
+    bo, cy, default = (speak("Hi.", tmp_path, voice=name).samples for name in ("DUO/bo", "duo/cy", "duo"))
+    assert np.array_equal(bo, default) and not np.array_equal(bo, cy)
+    [failed] = Reply(talker(tmp_path), voice="Di").sent
+    assert (failed.status, failed.message) == (400, "unknown voice 'Di'; known: Ann, duo, duo/Bo, duo/Cy")
+
+
+def test_a_model_that_is_no_voice_is_refused(tmp_path):
+    def refusal(model):
+        with pytest.raises(SetupError) as error:
+            entry.load(StageConfig(str(model)))
+        return str(error.value)
+
+    assert "a repository and a voice" in refusal("rhasspy/piper-voices")
+    assert "nor a folder that holds one" in refusal(tmp_path)
+    (tmp_path / "a.onnx").write_text("junk")
+    assert "put a.onnx.json beside it" in refusal(tmp_path)
+    (tmp_path / "a.onnx.json").write_text("{}")
+    assert "does not load as a Piper voice" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("call", [lambda path: entry.fetch(VOICE), entry.write_tiny])
+def test_without_piper_the_extra_is_named(call, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "piper", None)
+    with pytest.raises(SetupError, match="`voice` extra"):
+        call(tmp_path)
+
+
+def test_the_kinds_are_declared_without_heavy_imports():
+    code = (
+        "import sys, triton_omni.models.whisper, triton_omni.models.piper.entry;"
+        "assert not {'torch', 'transformers', 'onnx', 'piper'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,131 @@
+import jiwer
+import numpy as np
+import pytest
+
+from tests.engines.test_audio import encode, tone
+from tests.models.piper.speaking import RATE, resample, speak, transcribe, words
+from triton_omni.engines.stage import Job
+from triton_omni.models.whisper import entry
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Array, Media, Start
+
+QUESTION = "Can you tell me a story about a mountain?"
+TONE = encode([tone(16000)], 16000)
+
+
+@pytest.fixture(scope="module")
+def listener():
+    return entry.load(StageConfig("openai/whisper-base"))
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper")
+    entry.write_tiny(folder)
+    return entry.load(StageConfig(str(folder), max_batch_size=2))
+
+
+@pytest.fixture(scope="module")
+def question():
+    return speak(QUESTION).samples
+
+
+def add(stage, *files, wants=("transcript",), **params):
+    sent = []
+    media = tuple(Media("audio", Array("uint8", (len(file),), file)) for file in files)
+    job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=media), sent.append)
+    with job.guard():
+        stage.add(job)
+    return job, sent
+
+
+def run(stage, *added):
+    while stage.step():
+        pass
+    for job, _ in added:
+        stage.remove(job)
+    return [sent for _, sent in added]
+
+
+def hear(stage, *files, **params):
+    [[transcript, finished]] = run(stage, add(stage, *files, **params))
+    assert finished.reason == "stop"
+    return transcript.text
+
+
+def test_the_transcript_equals_transformers_own(listener, question):
+    assert hear(listener, encode([question], RATE), language="English") == transcribe(question).strip()
+
+
+def test_jobs_in_one_batch_each_get_their_own_words(listener, question):
+    files = [
+        encode([resample(question, 96000)], 96000, codec="pcm_s24le"),
+        encode([speak("Thank you very much.").samples], RATE, "mp3", "libmp3lame"),
+        b"not audio",
+        encode([0 * resample(question, 48000), resample(question, 48000)], 48000, "webm", "libopus"),
+    ]
+    *_, bad, _ = sent = run(listener, *(add(listener, file) for file in files))
+    heard = [words(each[0].text) for each in sent if each is not bad]
+    assert heard == [words(QUESTION), "thank you very much", words(QUESTION)]
+    assert bad[0].status == 400 and bad[0].message.startswith("audio 1 is not")
+
+
+def test_a_long_recording_and_a_second_file_are_heard_whole(listener, question):
+    text = (
+        "The train left the station early in the morning. We passed green fields and small farms. "
+        "A woman across from me was reading a book about birds. At noon we stopped beside a lake. "
+        "Some children were swimming in the cold water. Later the sky grew dark and it began to rain. "
+        "I fell asleep and dreamed about my old school. When I woke up, the mountains were very close. "
+        "My brother was waiting for me with his dog. We walked home together and had soup for dinner."
+    )
+    samples = speak(text, speed=0.85).samples
+    assert len(samples) > 31 * RATE
+    heard = hear(listener, encode([samples], RATE), encode([question], RATE))
+    assert jiwer.wer(words(f"{text} {QUESTION}"), words(heard)) <= 0.05
+
+
+@pytest.mark.parametrize("level", [0, 0.01])
+def test_silence_and_hiss_give_no_words(listener, level):
+    noise = np.random.default_rng(0).normal(0, level, 3 * RATE).astype(np.float32)
+    assert hear(listener, encode([noise], RATE)) == ""
+
+
+def test_the_tiny_model_hears_a_little_noise(tiny):
+    assert 0 < len(hear(tiny, TONE)) < 20
+
+
+def test_an_unknown_language_is_refused(tiny):
+    [[failed]] = run(tiny, add(tiny, TONE, language="klingon"))
+    assert (failed.status, failed.message) == (400, "unknown language 'klingon'; known: de, en")
+
+
+def test_no_transcript_is_sent_unless_it_is_wanted(tiny):
+    [[finished]] = run(tiny, add(tiny, TONE, wants=()))
+    assert finished.reason == "stop"
+
+
+def test_a_long_recording_holds_up_no_short_one(tiny):
+    long = add(tiny, *[TONE] * 8)
+    for _ in range(3):
+        tiny.step()
+    short = add(tiny, TONE)
+    while not short[0].ended:
+        tiny.step()
+    assert not long[0].ended
+    assert [len(sent[0].text.split()) for sent in run(tiny, long, short)] == [8, 1]
+
+
+def test_a_job_that_leaves_a_batch_harms_no_other(tiny):
+    leaves, stays = add(tiny, TONE, TONE), add(tiny, TONE)
+    for _ in range(5):
+        tiny.step()
+    leaves[0].finish("abort")
+    tiny.remove(leaves[0])
+    assert run(tiny, stays)[0][0].text == hear(tiny, TONE)
+
+
+def test_another_kind_of_model_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(SetupError, match="this stage runs whisper"):
+        entry.fetch(str(tmp_path))
