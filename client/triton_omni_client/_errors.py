@@ -100,19 +100,24 @@ _SENT_BY_SERVER: dict[int, type[OmniError]] = {
 _PREFIX = re.compile(r"(\d{3}) ([a-z_]+): ")
 
 
-def from_status(status: int, message: str, type_name: str = "error") -> OmniError:
+def from_status(status: int, text: str) -> OmniError:
+    """`text` may start with the status and its type, which are not part of the message."""
+    prefix = _PREFIX.match(text)
+    message = text[prefix.end() :] if prefix else text
     if known := _SENT_BY_SERVER.get(status):
         return known(message)
     error = OmniError(message)
-    error.status, error._type = status, type_name
+    error.status, error._type = status, prefix[2] if prefix else "error"
     return error
 
 
 def from_message(text: str, model: str) -> OmniError:
     """Triton's gRPC streams drop an error's code, so the pipeline puts its status in the text."""
     if prefix := _PREFIX.match(text):
-        return from_status(int(prefix[1]), text[prefix.end() :], prefix[2])
+        return from_status(int(prefix[1]), text)
     # The rest come from Triton itself, before the pipeline sees the request.
     if text.startswith("Request for unknown model"):
         return UnknownModelError(f"the server has no pipeline named {model!r} that is ready ({text})")
+    if text.startswith(("unexpected inference input", "expected ")):
+        return UnknownModelError(f"the model {model!r} does not take a pipeline's inputs ({text})")
     return InternalError(text)
