@@ -1,0 +1,115 @@
+import argparse
+import json
+
+import pytest
+
+from triton_omni.cli import bench
+from triton_omni.cli.measure import Report, Sample, measure, percentiles
+from triton_omni.cli.playback import Chunk, find_stalls
+from triton_omni.cli.tables import format_reports
+from triton_omni.protocol.errors import SetupError
+from triton_omni_client import DoneEvent, InvalidRequestError, OverloadedError, Usage
+
+FIXED_LENGTH = {
+    "max_tokens": 6,
+    "ignore_eos": True,
+    "stages": {"talker": {"max_tokens": 5, "ignore_eos": True}},
+}
+
+
+def parse(*arguments):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    return parser.parse_args(arguments)
+
+
+def sample(first_text, chunks, total, tokens):
+    usage = Usage(prompt_tokens=1, completion_tokens=tokens, audio_seconds=0)
+    done = DoneEvent(request_id="r", index=0, finish_reason="stop", usage=usage, stages={})
+    return Sample(first_text, [Chunk(*chunk) for chunk in chunks], total, done)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "stalls"),
+    [
+        pytest.param([], [], id="no audio"),
+        pytest.param([(9, 1)], [], id="the wait for the first chunk is no stall"),
+        pytest.param([(1, 1), (2, 1)], [], id="just in time"),
+        pytest.param([(0, 1), (0, 3), (3.5, 1)], [], id="a buffer covers a gap"),
+        pytest.param([(0, 1), (3, 1), (3.5, 1), (5.5, 1)], [2, 0.5], id="a stall delays all that follows"),
+    ],
+)
+def test_a_stall_is_the_player_running_dry(chunks, stalls):
+    assert find_stalls(Chunk(*chunk) for chunk in chunks) == stalls
+
+
+def test_percentiles_leave_out_what_never_happened():
+    assert percentiles([None, *range(101)]) == (50, 95, 99)
+    assert percentiles([None]) is None
+
+
+def test_a_report_counts_successes_over_the_whole_time():
+    samples = [sample(0.25, [(1, 1), (3, 1)], total=4, tokens=30), sample(0.75, [], total=1, tokens=10)]
+    report = Report(concurrency=2, elapsed=4, samples=samples, failures=[OverloadedError("full")])
+    assert (report.first_text.p50, report.first_audio.p50, report.real_time_factor.p50) == (0.5, 1, 2)
+    assert (report.requests_per_second, report.tokens_per_second) == (0.5, 10)
+    assert (report.audio_seconds_per_second, report.stalls) == (0.5, [1])
+
+
+def test_tables_fit_80_columns_with_huge_figures_and_with_none():
+    slow = sample(100, [(600, 1), (900, 1)], total=900, tokens=99_999)
+    failures = [OverloadedError(f"{count} are waiting; " * 20) for count in range(3)]
+    text = format_reports([Report(1024, 900, [slow] * 999, []), Report(1, 1, [], failures)])
+    assert max(map(len, text.splitlines())) <= 80
+    assert "3 failed with 429 overloaded" in text
+
+
+def test_measured_audio_and_tokens_are_what_the_server_counted(omni_server):
+    request = {"text": "Hello", "modalities": ["text", "audio"], **FIXED_LENGTH}
+    report = measure(omni_server.url, [request] * 5 + [{"text": "Hello", "max_token": 1}], concurrency=3)
+    assert [type(error) for error in report.failures] == [InvalidRequestError]
+    assert report.tokens_per_second * report.elapsed == pytest.approx(5 * 6)
+    for each in report.samples:
+        assert each.audio_seconds == pytest.approx(each.done.usage.audio_seconds, abs=1e-3)
+        assert each.done.stages["code2wav"].first_output_ms / 1000 < each.first_audio <= each.total
+    busy = sum(each.total for each in report.samples)
+    assert report.elapsed < busy <= 3 * report.elapsed
+
+
+def test_bench_prints_a_row_for_each_concurrency(omni_server, capsys):
+    options = ["--concurrency", "1,2", "--requests", "3", "--sampling-parameters", json.dumps(FIXED_LENGTH)]
+    assert bench.run(parse("--url", omni_server.url, *options)) == 0
+    latency, throughput = capsys.readouterr().out.split("\n\n")
+    assert "first audio" in latency
+    assert [row.split()[:3] for row in throughput.splitlines()[1:]] == [["1", "3", "0"], ["2", "3", "0"]]
+
+
+def test_failures_are_counted_and_named_and_fail_the_command(omni_server, capsys):
+    options = ["--concurrency", "2", "--requests", "4", "--modalities", "text", "--max-tokens", "2"]
+    assert bench.run(parse("--url", omni_server.url, *options, "--prompt", "Hi", "--prompt", "\udcff")) == 1
+    printed = capsys.readouterr().out
+    assert "2 failed with 400 invalid_request" in printed
+    assert "audio" not in printed
+
+
+def test_options_that_cannot_work_stop_it_before_the_load(omni_server):
+    with pytest.raises(InvalidRequestError, match="temperature"):
+        bench.run(parse("--url", omni_server.url, "--sampling-parameters", '{"temprature": 1}'))
+    with pytest.raises(SetupError, match="at least 8"):
+        bench.run(parse("--url", omni_server.url, "--requests", "4"))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--concurrency", "1,0"],
+        ["--concurrency", "many"],
+        ["--sampling-parameters", "{"],
+        ["--sampling-parameters", "[]"],
+        ["--sampling-parameters", '{"text": "Hi"}'],
+    ],
+)
+def test_a_malformed_option_is_named(arguments, capsys):
+    with pytest.raises(SystemExit):
+        parse(*arguments)
+    assert f"argument {arguments[0]}" in capsys.readouterr().err

@@ -1,0 +1,124 @@
+import argparse
+import io
+import subprocess
+import sys
+import wave
+
+import pytest
+
+from tests.servers import COMMAND
+from triton_omni.cli import chat
+from triton_omni.cli.reply import print_timings, printable, show_reply
+from triton_omni.protocol.errors import SetupError
+from triton_omni_client import OmniClient, TextEvent
+
+GREEDY = ["--max-tokens", "6", "--temperature", "0"]
+
+
+def run_chat(url, *arguments):
+    parser = argparse.ArgumentParser()
+    chat.add_arguments(parser)
+    return chat.run(parser.parse_args(["--url", url, *map(str, arguments)]))
+
+
+def text_events(*pieces):
+    return [TextEvent(request_id="r", index=0, text=piece) for piece in pieces]
+
+
+def test_stdout_holds_the_text_alone_and_the_speech_is_saved(voice_server, tmp_path, capsys):
+    out = tmp_path / "reply.WAV"
+    with OmniClient(voice_server.url) as client:
+        voice = client.describe().voices[-1]
+        expected = client.generate(
+            "Hello",
+            modalities=["text", "audio"],
+            max_tokens=6,
+            temperature=0,
+            seed=3,
+            stages={"talker": {"voice": voice}},
+        )
+    assert run_chat(voice_server.url, "Hello", "--out", out, "--voice", voice, "--seed", 3, *GREEDY) == 0
+    printed = capsys.readouterr()
+    assert printed.out.rstrip("\n") == printable(expected.text).rstrip("\n")
+    assert str(out) in printed.err
+    with wave.open(str(out)) as wav:
+        assert wav.getnframes() == len(expected.audio.samples)
+
+
+def test_a_recording_is_answered_and_its_transcript_shown(voice_server, tmp_path, capsys):
+    speech = tmp_path / "speech.wav"
+    run_chat(voice_server.url, "What is the capital of France?", "--out", speech, *GREEDY)
+    capsys.readouterr()
+    assert run_chat(voice_server.url, "--audio", speech, *GREEDY) == 0
+    printed = capsys.readouterr()
+    assert printed.out.strip()
+    assert "capital" in printed.err.partition("Heard: ")[2].lower()
+
+
+def test_a_piped_conversation_keeps_its_history_and_outlives_a_failed_turn(voice_server):
+    turns = ["My name is Zelda.", "What is my name?"]
+    history = []
+    with OmniClient(voice_server.url) as client:
+        for turn in turns:
+            reply = client.generate(turn, messages=history, max_tokens=6, temperature=0)
+            history += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply.text}]
+        assert client.generate(turns[1], max_tokens=6, temperature=0).text != reply.text
+
+    result = subprocess.run(
+        [COMMAND, "chat", "--url", voice_server.url, *GREEDY],
+        input=b"\n".join([turns[0].encode(), b"", b"not UTF-8: \xff", turns[1].encode()]),
+        capture_output=True,
+    )
+    assert result.stdout.decode().split() == f"{history[1]['content']} {history[3]['content']}".split()
+    assert result.stderr.count(b"400 invalid_request") == 1
+    assert result.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--out", "reply.mp3"], r"use \.wav"),
+        (["--out", "missing/reply.wav"], "cannot write in missing"),
+        (["--out", "folder.wav"], "is a folder"),
+        (["--voice", "ethan"], "add --out"),
+        (["--voice", "nobody", "--out", "reply.wav"], "unknown voice 'nobody'"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_the_request(
+    omni_server, tmp_path, monkeypatch, capsys, arguments, complaint
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder.wav").mkdir()
+    with pytest.raises(SetupError, match=complaint):
+        run_chat(omni_server.url, "Hello", *arguments)
+    assert capsys.readouterr().out == ""
+    assert [path.name for path in tmp_path.iterdir()] == ["folder.wav"]
+
+
+def test_a_models_text_cannot_steer_the_terminal(capsys):
+    pieces = ["[bold]a\x1b", "[2J\x1b]0;title\x07", "\x9b1m\r\b\tb\n你好"]
+    shown = show_reply(text_events(*pieces), None)
+    assert capsys.readouterr().out == "[bold]a[2J]0;title1m\tb\n你好\n"
+    assert shown.text == "".join(pieces)
+
+
+def test_text_that_the_terminal_cannot_encode_is_replaced(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    show_reply(text_events("hi 🙂"), None)
+    assert stdout.buffer.getvalue() == b"hi ?\n"
+
+
+def test_a_silent_reply_says_so_and_writes_no_file(tmp_path, capsys):
+    show_reply(text_events("🙂"), tmp_path / "reply.wav")
+    assert "Nothing was spoken" in capsys.readouterr().err
+    assert not (tmp_path / "reply.wav").exists()
+
+
+def test_timings_name_each_stage(omni_server, capsys):
+    with OmniClient(omni_server.url) as client:
+        talker = {"max_tokens": 4, "ignore_eos": True}
+        events = client.stream("Hi", modalities=["text", "audio"], max_tokens=6, stages={"talker": talker})
+        print_timings(show_reply(events, None))
+    printed = capsys.readouterr().err
+    assert "first audio" in printed
+    assert {line.split()[0] for line in printed.splitlines()[-3:]} == {"thinker", "talker", "code2wav"}

@@ -1,0 +1,116 @@
+import asyncio
+import inspect
+
+import pytest
+
+from triton_omni_client import (
+    AsyncOmniClient,
+    DeadlineExceededError,
+    DoneEvent,
+    InvalidRequestError,
+    OmniClient,
+    TextEvent,
+    UnreachableError,
+)
+
+SHORT = {"max_tokens": 8, "ignore_eos": True, "temperature": 1}
+ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
+
+
+def run(url, scenario):
+    client = AsyncOmniClient(url)  # before there is a loop, as an application's global would be
+
+    async def main():
+        async with client:
+            return await scenario(client)
+
+    return asyncio.run(main())
+
+
+async def text_of(events):
+    return "".join([event.text async for event in events if isinstance(event, TextEvent)])
+
+
+def test_both_clients_take_the_same_arguments():
+    for name in ["__init__", *(name for name in vars(OmniClient) if not name.startswith("_"))]:
+        sync, asynchronous = (
+            inspect.signature(getattr(each, name)) for each in (OmniClient, AsyncOmniClient)
+        )
+        assert sync.parameters == asynchronous.parameters
+
+
+def test_tasks_share_one_connection_and_get_their_own_replies(omni_server, relay):
+    async def scenario(client):
+        streamed = [text_of(client.stream("Hello", seed=seed, **SHORT)) for seed in range(4)]
+        whole = [client.generate("Hello", seed=seed, **SHORT) for seed in range(4)]
+        return await asyncio.gather(asyncio.gather(*streamed), asyncio.gather(*whole), client.describe())
+
+    texts, replies, description = run(relay.url, scenario)
+    with OmniClient(omni_server.url) as client:
+        alone = [client.generate("Hello", seed=seed, **SHORT).text for seed in range(4)]
+        assert description == client.describe()
+    assert texts == [reply.text for reply in replies] == alone
+    assert len(relay.sent) == 1
+
+
+def test_break_cancels_before_the_event_loop_turns_again(relay):
+    async def scenario(client):
+        events = client.stream("Hello", **ENDLESS)
+        async for _ in events:
+            assert not relay.sees_a_cancel(within=0)
+            break
+        assert relay.sees_a_cancel()
+        assert (await client.generate("Hello", **SHORT)).usage.completion_tokens == 8
+
+    run(relay.url, scenario)
+
+
+@pytest.mark.parametrize("waiting_in", ["generate", "the stream", "the loop's body"])
+def test_cancelling_a_task_cancels_its_request(relay, waiting_in):
+    async def ask(client):
+        if waiting_in == "generate":
+            await client.generate("Hello", **ENDLESS)
+        events = client.stream("Hello", **ENDLESS)
+        async for _ in events:
+            if waiting_in == "the loop's body":
+                await asyncio.sleep(60)
+
+    async def scenario(client):
+        await client.describe()
+        task = asyncio.create_task(ask(client))
+        await asyncio.sleep(0.1)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert relay.sees_a_cancel()
+
+    run(relay.url, scenario)
+
+
+def test_closing_a_stream_from_another_task_ends_its_loop(omni_server):
+    async def scenario(client):
+        events = client.stream("Hello", **ENDLESS)
+        asyncio.get_running_loop().call_later(0.05, events.close)
+        assert not any([isinstance(event, DoneEvent) async for event in events])
+
+    run(omni_server.url, scenario)
+
+
+def test_closing_the_client_fails_a_request_and_does_not_cancel_its_task(omni_server):
+    async def scenario(client):
+        task = asyncio.create_task(client.generate("Hello", **ENDLESS))
+        await asyncio.sleep(0.05)
+        await client.close()
+        with pytest.raises(UnreachableError, match="closed"):
+            await task
+
+    run(omni_server.url, scenario)
+
+
+def test_failures_are_typed(omni_server, dead_url):
+    with pytest.raises(InvalidRequestError, match="max_tokens"):
+        run(omni_server.url, lambda client: text_of(client.stream("Hello", max_token=3)))
+    with pytest.raises(DeadlineExceededError):
+        run(omni_server.url, lambda client: client.generate("Hello", timeout=0.05, **ENDLESS))
+    with pytest.raises(UnreachableError, match=dead_url):
+        run(dead_url, lambda client: client.generate("Hello"))

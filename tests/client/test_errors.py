@@ -1,0 +1,30 @@
+import pickle
+
+import pytest
+
+import triton_omni_client as sdk
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni_client._errors import from_message, from_status
+
+
+@pytest.mark.parametrize("status", Status)
+def test_each_status_of_the_server_has_its_own_error(status):
+    sent = RequestError(status, "the cause: in\ntwo lines")
+    error = from_message(str(sent), "omni")
+    assert type(error) is getattr(sdk, status.name.title().replace("_", "").removesuffix("Error") + "Error")
+    assert (error.status, error.message, str(error)) == (status, sent.message, str(sent))
+
+
+@pytest.mark.parametrize("message", ["400 invalid_request: no such key", "no such key"])
+def test_an_error_event_has_its_prefix_once(message):
+    assert str(from_status(400, message)) == "400 invalid_request: no such key"
+
+
+def test_a_status_from_a_newer_server_is_kept_even_across_processes():
+    error = pickle.loads(pickle.dumps(from_message("402 unpaid: no credit", "omni")))
+    assert type(error) is sdk.OmniError
+    assert (error.status, error.message, str(error)) == (402, "no credit", "402 unpaid: no credit")
+
+
+def test_a_status_inside_a_message_is_not_taken_for_its_prefix():
+    assert isinstance(from_message("stub died after 400 invalid_request: x", "omni"), sdk.InternalError)
