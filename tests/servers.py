@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from triton_omni.triton.server import Address
@@ -67,3 +68,16 @@ def run(*arguments, **options):
     return subprocess.run(
         [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
     )
+
+
+def stubs(server):
+    """The process of each Triton model, by name."""
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    return {Path(p.cmdline()[1]).parts[-3]: p for p in children if p.name().startswith("triton_python")}
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

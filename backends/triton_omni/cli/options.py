@@ -30,6 +30,10 @@ def chosen_pipeline(args: argparse.Namespace) -> Pipeline:
     pipeline = read_pipeline(args.pipeline, catalog(), args.model, args.set)
     if args.tiny:
         require_server()
+        from transformers.utils import logging
+
+        logging.set_verbosity_error()  # what it says while making a model concerns no user
+        logging.disable_progress_bar()
         note("The models are tiny and random, so their output is noise.")
     return pipeline.on_cpu() if args.device == "cpu" else pipeline
 

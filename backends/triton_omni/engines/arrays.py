@@ -7,7 +7,9 @@ from triton_omni.protocol.messages import Array
 
 
 def to_array(tensor: Tensor) -> Array:
-    data = tensor.reshape(-1).contiguous().view(torch.uint8).cpu().numpy().tobytes() if tensor.numel() else b""
+    data = (
+        tensor.reshape(-1).contiguous().view(torch.uint8).cpu().numpy().tobytes() if tensor.numel() else b""
+    )
     return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 

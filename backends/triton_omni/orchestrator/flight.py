@@ -109,11 +109,12 @@ class Flight:
     def _summary(self) -> dict[str, Any]:
         ends = {name: (leg, leg.finished) for name, leg in self._legs.items() if leg.finished}
         reasons = {end.reason for _, end in ends.values()}
+        thinkers = [end for leg, end in ends.values() if "text" in leg.task.inputs]
         return {
             "finish_reason": next(reason for reason in ("abort", "length", "stop") if reason in reasons),
             "usage": {
-                "prompt_tokens": sum(end.prompt_tokens for _, end in ends.values()),
-                "completion_tokens": sum(end.completion_tokens for _, end in ends.values()),
+                "prompt_tokens": sum(end.prompt_tokens for end in thinkers),
+                "completion_tokens": sum(end.completion_tokens for end in thinkers),
                 "audio_seconds": self._output.audio_seconds,
             },
             "stages": {

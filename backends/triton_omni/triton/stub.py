@@ -20,12 +20,8 @@ def check_numpy() -> None:
     if int(np.__version__.split(".")[0]) < 2:
         return
     sent = np.arange(7, dtype=np.float32)
-    if not np.array_equal(pb_utils.Tensor("probe", sent).as_numpy(), sent) or not _stub_takes_numpy_2():
+    if not np.array_equal(pb_utils.Tensor.from_dlpack("probe", sent.__dlpack__()).as_numpy(), sent):
         raise SetupError(f"this Triton corrupts tensors under numpy {np.__version__}; pip install 'numpy<2'")
-
-
-def _stub_takes_numpy_2() -> bool:
-    return hasattr(pb_utils.InferenceResponse, "parameters")
 
 
 def native_path(path: str) -> str:

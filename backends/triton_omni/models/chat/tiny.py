@@ -16,12 +16,12 @@ _TEMPLATE = (
 )
 
 
-def write_tokenizer(folder: Path, special: Sequence[str] = ()) -> Any:
-    """Bytes, pairs of letters, and each role as one token."""
+def write_tokenizer(folder: Path, special: Sequence[str] = (), size: int = 0) -> Any:
+    """Bytes, pairs of letters, and each role as one token; then made-up words, up to `size`."""
     merges = [(role[:n], role[n]) for role in ("assistant", "system", "user") for n in range(1, len(role))]
-    # "st" and "se" would cut "assistant", "system" and "user" elsewhere, were they merged earlier.
     merges += [pair for pair in product("Ġ" + ascii_lowercase, ascii_lowercase) if pair not in merges]
     tokens = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokens += [f"Ġw{number}" for number in range(size - len(tokens) - len(special) - 2)]
     tokenizer = Qwen2Tokenizer(vocab={token: number for number, token in enumerate(tokens)}, merges=merges)
     tokenizer.add_special_tokens(
         {"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>", *special]}

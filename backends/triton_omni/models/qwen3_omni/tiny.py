@@ -27,14 +27,22 @@ _TURNS = {"im_start_token_id": "<|im_start|>", "im_end_token_id": "<|im_end|>"} 
 }
 
 
-def write_vocabulary(folder: Path) -> tuple[int, dict[str, int], dict[str, int]]:
+def write_vocabulary(folder: Path, size: int = 0) -> tuple[int, dict[str, int], dict[str, int]]:
     """Its size, and the ids that the whole model's config and the thinker's name."""
-    tokenizer = write_tokenizer(folder, [*_MEDIA.values(), *_MARKERS.values()])
+    tokenizer = write_tokenizer(folder, [*_MEDIA.values(), *_MARKERS.values()], size)
 
     def ids(tokens: dict[str, str]) -> dict[str, int]:
         return {key: tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}
 
     return len(tokenizer), ids(_TURNS | _MARKERS), ids(_MEDIA)
+
+
+def randomise_omni(model: Any) -> None:
+    randomise(model)
+    # Quieter, so that the signal neither clips nor makes rounding errors grow through the sines.
+    for name, weight in model.code2wav.decoder.named_parameters():
+        if name.endswith("conv.weight"):
+            weight.data *= 0.5
 
 
 def write_omni(folder: Path) -> None:
@@ -86,9 +94,5 @@ def write_omni(folder: Path) -> None:
         thinker_config=thinker | media, talker_config=talker | media, code2wav_config=code2wav, **ids
     )
     model = Qwen3OmniMoeForConditionalGeneration(config)
-    randomise(model)
-    # Quieter, so that the signal neither clips nor makes rounding errors grow through the sines.
-    for name, weight in model.code2wav.decoder.named_parameters():
-        if name.endswith("conv.weight"):
-            weight.data *= 0.5
+    randomise_omni(model)
     model.save_pretrained(folder, max_shard_size="2MB")

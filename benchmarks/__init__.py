@@ -1,0 +1,1 @@
+"""The server beside plain transformers scripts. Run `python -m benchmarks` in the checkout."""

@@ -1,0 +1,127 @@
+"""Run the same weights and lengths through plain transformers and through the server, and print the table."""
+
+import argparse
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from benchmarks import plain
+from benchmarks.real_size import write_real_size
+from benchmarks.workloads import OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, VOICE_TOKENS
+from triton_omni.cli.launch import launched
+from triton_omni.cli.measure import Report, measure
+from triton_omni.cli.options import add_pipeline_arguments
+from triton_omni.models import catalog
+from triton_omni.pipeline.file import read_pipeline
+from triton_omni.triton.server import Address
+
+T = TypeVar("T")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Row(NamedTuple):
+    work: str
+    plain: str
+    server: str
+    ratio: float
+    target: float
+
+
+def sooner(work: str, baseline: plain.Baseline, report: Report, target: float) -> Row:
+    assert report.first_audio is not None
+    theirs, ours = baseline.first_audio, report.first_audio.p50
+    return Row(work, f"{1000 * theirs:,.0f} ms", f"{1000 * ours:,.0f} ms", theirs / ours, target)
+
+
+def more(work: str, baseline: plain.Baseline, ours: float, target: float) -> Row:
+    return Row(work, f"{baseline.throughput:.3g}", f"{ours:.3g}", ours / baseline.throughput, target)
+
+
+def apart(function: Callable[..., T], *arguments: object) -> T:
+    """In a process of its own, so that one side's memory and threads are gone when the other runs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def server(*arguments: str) -> Iterator[Callable[..., Report]]:
+    parser = argparse.ArgumentParser()
+    add_pipeline_arguments(parser)
+    with launched(parser.parse_args(arguments), Address.unused()) as (_, running):
+
+        def load(prompts: list[str], users: int, **request: Any) -> Report:
+            url = f"{running.address.host}:{running.address.grpc_port}"
+            requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
+            measure(url, requests[:users], users)  # warms up, as the baseline's search for its settings does
+            report = measure(url, requests, users)
+            if report.failures:
+                raise report.failures[0]
+            return report
+
+        yield load
+
+
+def voice() -> Iterator[Row]:
+    kinds = catalog()
+    pipeline = read_pipeline("voice", kinds)
+    files = [
+        kinds[pipeline.stages[name].kind].fetch(pipeline.model_of(name)) for name in ("thinker", "talker")
+    ]
+    baseline = apart(plain.voice, *files, DEVICE)
+    print(f"plain voice: {baseline.settings}", file=sys.stderr)
+    length = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKENS}
+    with server("voice") as load:
+        spoken = load(PROMPTS, 1, modalities=["text", "audio"], **length)
+        written = load(3 * PROMPTS, USERS, **length)
+    yield sooner(f"`voice`, {VOICE_TOKENS}-token reply: first audio", baseline, spoken, 5)
+    yield more(
+        f"`voice`, text only, {USERS} users: tokens per second", baseline, written.tokens_per_second, 5
+    )
+
+
+def omni(folder: Path) -> Iterator[Row]:
+    if not folder.exists():
+        print(f"Writing 9 GB of random weights to {folder}", file=sys.stderr)
+        apart(write_real_size, folder)
+    baseline = apart(plain.omni, folder, DEVICE)
+    print(f"plain Qwen3-Omni: {baseline.settings}", file=sys.stderr)
+    request = {
+        "modalities": ["text", "audio"],
+        "temperature": 0,
+        "max_tokens": OMNI_TOKENS,
+        "ignore_eos": True,
+        "stages": {"talker": {"max_tokens": OMNI_FRAMES, "ignore_eos": True}},
+    }
+    with server(
+        "qwen3-omni", f"--model={folder}", "--set=talker.gpus=[0]", "--set=code2wav.gpus=[0]"
+    ) as load:
+        alone, together = load(PROMPTS[:3], 1, **request), load(PROMPTS, USERS, **request)
+    yield sooner(f"Qwen3-Omni, {OMNI_FRAMES} frames: first audio", baseline, alone, 8)
+    yield more("the same, 1 user: audio seconds per second", baseline, alone.audio_seconds_per_second, 1.2)
+    yield more(
+        f"the same, {USERS} users: audio seconds per second", baseline, together.audio_seconds_per_second, 2.5
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", choices=["voice", "qwen3-omni"])
+    default = Path.home() / ".cache" / "triton-omni" / "qwen3-omni-real-size"
+    parser.add_argument("--weights", type=Path, default=default, help="where the random Qwen3-Omni is kept")
+    args = parser.parse_args()
+    suites = {"voice": voice(), "qwen3-omni": omni(args.weights.absolute())}
+    rows = [row for name, suite in suites.items() if args.only in (None, name) for row in suite]
+    print("| work | plain script | server | times better | target |\n| --- | --- | --- | --- | --- |")
+    for row in rows:
+        print(f"| {row.work} | {row.plain} | {row.server} | {row.ratio:.1f} | {row.target:g} |")
+    return int(any(row.ratio < row.target for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,15 @@
+"""What both sides are asked."""
+
+PROMPTS = [
+    "Explain why the sky is blue.",
+    "Tell me about the history of Rome.",
+    "How do I bake a loaf of bread?",
+    "What makes a good teacher?",
+    "Describe a walk along the beach at night.",
+    "How does a computer store a picture?",
+    "What should I see on a trip to Japan?",
+    "Why do cats purr?",
+]
+USERS = len(PROMPTS)
+VOICE_TOKENS = 80
+OMNI_TOKENS, OMNI_FRAMES = 16, 50

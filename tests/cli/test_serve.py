@@ -1,0 +1,106 @@
+import os
+import platform
+import shutil
+import signal
+import socket
+import sys
+import sysconfig
+import wave
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.servers import port_flags, run, serve
+from triton_omni.protocol.errors import SetupError
+from triton_omni.triton.binary import find_binary
+from triton_omni.triton.server import Address
+
+
+def refusal(*arguments, address=None, **options):
+    result = run("serve", *arguments, *port_flags(address or Address.unused()), **options)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert len(result.stderr.splitlines()) < 12
+    return result.stderr.splitlines()[-1]
+
+
+def test_a_busy_port_is_named():
+    address = Address.unused()
+    with socket.create_server((address.host, address.grpc_port)):
+        message = refusal(address=address)
+    assert f"port {address.grpc_port} is in use" in message
+    assert "--grpc-port" in message
+
+
+@pytest.mark.parametrize(("model", "cause"), [("./gone", "there is no folder"), ("no/such", "Hugging Face")])
+def test_a_missing_model_is_named(model, cause):
+    message = refusal(
+        "qwen3-omni", "--device=cpu", "--model", model, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert message.startswith("triton-omni: thinker: ")
+    assert cause in message
+
+
+def test_a_mistyped_preset_gets_the_nearest():
+    assert "did you mean 'qwen3-omni'" in refusal("qwen3omni")
+
+
+def test_a_missing_gpu_is_refused():
+    assert "thinker: GPU 99 is not there" in refusal("qwen3-omni", "--device=cuda", "--set=thinker.gpus=[99]")
+
+
+def test_a_stage_that_fails_to_load_gives_its_own_reason(tiny_omni, tmp_path):
+    model = shutil.copytree(tiny_omni, tmp_path / "model")
+    for shard in model.glob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:1000])
+    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: qwen3_omni.thinker, model: ./model}}")
+    before = set(Path("/dev/shm").iterdir())
+    message = refusal(tmp_path / "one.yaml", "--device=cpu")
+    assert message.startswith("triton-omni: thinker failed to load: ")
+    assert "is damaged" in message
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "cause"),
+    [
+        (sys, "platform", "darwin", "run the server on Linux"),
+        (platform, "libc_ver", lambda: ("glibc", "2.31"), "needs glibc 2.35.*has glibc 2.31"),
+        (sysconfig, "get_python_version", lambda: "3.0", "has no libpython3.0"),
+    ],
+)
+def test_an_unsuitable_machine_is_told_the_way_out(monkeypatch, tmp_path, module, name, value, cause):
+    monkeypatch.setattr(module, name, value)
+    with pytest.raises(SetupError, match=cause):
+        find_binary(tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_omni, tmp_path, number):
+    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: qwen3_omni.thinker}}")
+    before = set(Path("/dev/shm").iterdir())
+    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_omni) as server:
+        assert run("chat", "Hi", "--max-tokens=3", "--url", server.url).returncode == 0
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(number)
+        assert server.process.wait(30) == 0
+    assert len(children) == 3
+    assert not psutil.wait_procs(children, timeout=5)[1]
+    assert set(Path("/dev/shm").iterdir()) <= before
+    assert "thinker is ready" in server.output.read_text()
+
+
+def test_demo_shows_the_text_saves_the_speech_and_prints_the_timings(tmp_path):
+    result = run("demo", "qwen3-omni", "--tiny", "--device=cpu", cwd=tmp_path)
+    assert result.returncode == 0
+    assert result.stdout.strip()
+    assert "noise" in result.stderr
+    assert "first audio" in result.stderr
+    with wave.open(str(tmp_path / "reply.wav")) as saved:
+        assert (saved.getframerate(), saved.getnframes() > 0) == (24000, True)
+
+
+def test_after_download_a_pipeline_needs_no_network():
+    assert run("download", "voice").returncode == 0
+    assert run("download", "voice", env=os.environ | {"HF_HUB_OFFLINE": "1"}).returncode == 0

@@ -1,0 +1,80 @@
+"""A CUDA graph is a recording of kernels on fixed buffers. A trace is one too, and needs no GPU."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from triton_omni.engines.decoder.engine import Decoder
+from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.sequence import Sampling, Sequence
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.thinker.model import LanguageModel
+from triton_omni.models.qwen3_omni.checkpoint import open_part
+from triton_omni.models.qwen3_omni.talker_model import TalkerModel
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+def load(part, folder, place):
+    config, weights = open_part(part, folder)
+    if part == "talker":
+        return TalkerModel(config, weights, place)
+    return LanguageModel(config.thinker_config.text_config, weights, place, frozenset({7}))
+
+
+def trace(step):
+    graph = make_fx(step)()  # raises if the step reads a tensor's value
+    names = {str(node.target) for node in graph.graph.nodes}
+    assert not [
+        name for name in names if "nonzero" in name or "_local_scalar" in name or "lift_fresh" in name
+    ]
+    return graph
+
+
+def generate(model, limits, record):
+    """Requests of unlike lengths and settings, which join and leave so that the batch's size changes."""
+    decoder = Decoder(model.transformer, model, limits, fed=True, record=record)
+    random, place = torch.Generator().manual_seed(0), model.transformer.place
+    settings = [
+        (5, Sampling(6)),
+        (limits.max_model_len - 10, Sampling(3, temperature=0.9, top_k=50, repetition_penalty=1.3)),
+        (17, Sampling(4, min_tokens=4, temperature=1.0, top_p=0.5)),
+    ]
+    made = {}
+    for seed, (length, sampling) in enumerate(settings):
+        made[sequence := Sequence(place.put(torch.randn(length, 64, generator=random)), sampling, seed)] = []
+        decoder.add(sequence)
+    while decoder.admit() or decoder.running:
+        for sequence in decoder.running:
+            sequence.fed_row = place.put(torch.randn(64, generator=random))
+        for sequence, _, tokens, _ in decoder.step():
+            made[sequence] += tokens
+    return list(made.values())
+
+
+@pytest.mark.parametrize(
+    ("part", "limits"), [("thinker", Limits(4, 300, 900, 512)), ("talker", Limits(2, 40, 96, 512))]
+)
+def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, part, limits):
+    model = load(part, tiny_omni, Placement(torch.device("cpu"), torch.float32))
+    eager = generate(model, limits, None)
+    assert [len(tokens) for tokens in eager] == [model.draws * count for count in (6, 3, 4)]
+    assert generate(model, limits, trace) == eager
+
+
+@needs_gpu
+@pytest.mark.parametrize("part", ["thinker", "talker"])
+def test_cuda_graphs_give_the_tokens_of_the_cpu(tiny_omni, part):
+    limits = Limits(4, 300, 900, 512)
+    cpu, gpu = (load(part, tiny_omni, Placement(torch.device(d), torch.float32)) for d in ("cpu", "cuda"))
+    assert generate(gpu, limits, None) == generate(cpu, limits, None)
+
+
+@needs_gpu
+@pytest.mark.parametrize("part", ["thinker", "talker"])
+def test_cuda_graphs_in_bfloat16_give_the_tokens_of_the_same_step_unrecorded(tiny_omni, part):
+    model, limits = (
+        load(part, tiny_omni, Placement(torch.device("cuda"), torch.bfloat16)),
+        Limits(4, 300, 900, 512),
+    )
+    assert generate(model, limits, None) == generate(model, limits, lambda step: step)

@@ -1,0 +1,55 @@
+from queue import SimpleQueue
+
+import pytest
+
+from triton_omni.engines.worker import Worker
+from triton_omni.models.qwen3_omni import thinker
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Abort, Failed, Finished, Start, Turn
+
+
+@pytest.fixture
+def ask(tiny_omni):
+    """A thinker with room for one request: any that it has not let go of blocks the next."""
+    ends = SimpleQueue()
+
+    def collect(caller, messages):
+        for message in messages:
+            if isinstance(message, Finished | Failed):
+                ends.put(message)
+
+    worker = Worker(lambda: thinker.load(StageConfig(str(tiny_omni), max_batch_size=1)), "cpu", collect)
+
+    def ask(*messages):
+        worker.submit("caller", messages)
+        return ends.get(timeout=60)
+
+    yield ask
+    worker.close()
+    assert ends.empty()
+
+
+def start(job, tokens, timeout=600, text="Hi"):
+    params = {"max_tokens": tokens, "ignore_eos": True}
+    return Start(job, frozenset({"text"}), params, 0, timeout, turns=(Turn("user", text),))
+
+
+def test_an_abort_frees_the_stage_and_is_answered_once(ask):
+    first = ask(
+        start("long", 8000), start("queued", 8000), Abort("queued"), Abort("queued"), Abort("unknown")
+    )
+    assert (first.job, first.reason) == ("queued", "abort")
+    assert ask(Abort("long"), start("next", 2)).reason == "abort"
+    assert ask(Abort("long")).completion_tokens == 2
+
+
+def test_a_job_past_its_deadline_fails_and_frees_the_stage(ask):
+    assert ask(start("slow", 8000, timeout=0.05), start("next", 2)).status == 504
+    assert ask().reason == "length"
+
+
+def test_a_bad_job_fails_alone(ask):
+    failed = ask(start("good", 5), start("bad", 5, text="word " * 9000))
+    assert (failed.job, failed.status) == ("bad", 400)
+    assert "context holds 8192" in failed.message
+    assert ask().completion_tokens == 5

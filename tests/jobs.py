@@ -1,0 +1,46 @@
+"""Driving a stage in this process."""
+
+from itertools import count
+
+import torch
+
+from triton_omni.engines.arrays import to_tensor
+from triton_omni.engines.stage import Job
+from triton_omni.protocol.messages import Span, Start, Text, Turn
+
+_ids = count()
+
+
+class Driven:
+    def __init__(self, stage, text=None, wants=("text",), seed=0, **params):
+        self.stage, self.sent = stage, []
+        turns = () if text is None else (Turn("user", text),)
+        start = Start(str(next(_ids)), frozenset(wants), params, seed, 60, fed=text is None, turns=turns)
+        self.job = Job(start, self.sent.append)
+        with torch.inference_mode(), self.job.guard():
+            stage.add(self.job)
+
+    @torch.inference_mode()
+    def feed(self, *messages):
+        for message in messages:
+            self.stage.feed(self.job, message)
+        return self
+
+    @torch.inference_mode()
+    def run(self):
+        """Until the stage has nothing to do. Jobs that ended are freed, as the worker frees them."""
+        while not self.job.ended and self.stage.step():
+            pass
+        if self.job.ended:
+            self.stage.remove(self.job)
+        return self
+
+    @property
+    def text(self):
+        return "".join(each.text for each in self.sent if isinstance(each, Text))
+
+    def spans(self, name):
+        return [each for each in self.sent if isinstance(each, Span) and each.sequence == name]
+
+    def rows(self, name):
+        return torch.cat([to_tensor(span.rows) for span in self.spans(name)])

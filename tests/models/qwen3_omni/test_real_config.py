@@ -1,0 +1,97 @@
+"""The published model's shapes, on the meta device, where tensors have no values to read."""
+
+import json
+
+import pytest
+import torch
+from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
+
+from benchmarks.real_size import REAL_CONFIG
+from triton_omni.engines.decoder.paged import PagedCache
+from triton_omni.engines.decoder.step import DecodeStep
+from triton_omni.engines.hub import shards
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.thinker.model import LanguageModel
+from triton_omni.engines.weights import Weights
+from triton_omni.models.qwen3_omni.checkpoint import PREFIXES
+from triton_omni.models.qwen3_omni.talker_model import TalkerModel
+from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
+
+META = Placement(torch.device("meta"), torch.bfloat16)
+FOR_MEDIA_INPUT = ("thinker.audio_tower.", "thinker.visual.", "talker.hidden_projection.")
+
+
+class Watched(dict):
+    def __init__(self, tensors):
+        super().__init__(tensors)
+        self.read = set()
+
+    def __getitem__(self, name):
+        self.read.add(name)
+        return super().__getitem__(name)
+
+
+@pytest.fixture(scope="module")
+def published():
+    """The config, and the tensors as they are stored: one for each expert."""
+    config = Qwen3OmniMoeConfig(**json.loads(REAL_CONFIG.read_text()))
+    with torch.device("meta"):
+        model = Qwen3OmniMoeForConditionalGeneration(config).to(torch.bfloat16)
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        experts, _, fused = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            tensors[name] = tensor
+            continue
+        parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
+        piece = tensor[0].chunk(len(parts))[0]
+        tensors |= {f"{experts}.{n}.{part}.weight": piece for n in range(len(tensor)) for part in parts}
+    assert sum(tensor.numel() for tensor in tensors.values()) == 35_259_818_545
+    return config, tensors
+
+
+def load(published, part, build):
+    config, tensors = published
+    watched = Watched(tensors)
+    model = build(config, Weights(watched) / part)
+    own = {name for name in tensors if name.startswith(PREFIXES[part])}
+    assert watched.read == {name for name in own if not name.startswith(FOR_MEDIA_INPUT)}
+    return model
+
+
+def decode(model):
+    """Any host synchronisation, and any shape that depends on a value, raises on this device."""
+    step = DecodeStep(model.transformer, model, PagedCache(model.transformer, 4096), slots=8, tap=24)
+    return step(step.inputs([], batch=8, pages=16))
+
+
+def test_every_tensor_belongs_to_a_stage_or_to_media_input(published):
+    owners = (*(prefix for prefixes in PREFIXES.values() for prefix in prefixes), *FOR_MEDIA_INPUT)
+    assert all(name.startswith(owners) for name in published[1])
+
+
+def test_the_thinker_reads_its_own_tensors_and_steps_without_the_host(published):
+    model = load(
+        published,
+        "thinker",
+        lambda c, w: LanguageModel(c.thinker_config.text_config, w, META, frozenset({1})),
+    )
+    outputs = decode(model)
+    assert (outputs.tokens.shape, outputs.tapped.shape) == ((8, 1), (8, 2048))
+
+
+def test_the_talker_reads_its_own_tensors_and_makes_a_whole_frame_without_the_host(published):
+    model = load(published, "talker", lambda config, weights: TalkerModel(config, weights, META))
+    assert decode(model).tokens.shape == (8, 16)
+    assert model.project(torch.zeros(3, 2048)).shape == (3, 1024)
+
+
+def test_code2wav_reads_its_own_tensors_and_gives_1920_samples_for_a_frame(published):
+    vocoder, stream = load(published, "code2wav", lambda c, w: Vocoder(c.code2wav_config, w, META)), Stream()
+    sizes = [vocoder(torch.zeros(1, frames, 16, dtype=torch.long), [stream]).shape[1] for frames in (1, 3)]
+    assert sizes == [1920 - 555, 3 * 1920]
+
+
+def test_a_stage_needs_only_its_own_shards(tiny_omni):
+    every, own = shards(tiny_omni, ("",)), shards(tiny_omni, PREFIXES["code2wav"])
+    assert 0 < len(own) < len(every)

@@ -1,0 +1,136 @@
+"""Each stage alone, beside transformers."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from tests.jobs import Driven
+from tests.models.qwen3_omni import reference
+from triton_omni.engines.arrays import to_array
+from triton_omni.engines.placement import Placement
+from triton_omni.models.qwen3_omni import KINDS, code2wav, talker, thinker
+from triton_omni.models.qwen3_omni.checkpoint import open_part
+from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Audio, InputEnd, Span
+
+QUESTION = "Hello there"
+
+
+@pytest.fixture(scope="module")
+def stages(tiny_omni):
+    with torch.inference_mode():
+        return [module.load(StageConfig(str(tiny_omni))) for module in (thinker, talker, code2wav)]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_omni):
+    return reference.expect(tiny_omni, reference.user(QUESTION), tokens=6, frames=12)
+
+
+def think(stages, **params):
+    return Driven(stages[0], QUESTION, KINDS["thinker"].gives, **params).run()
+
+
+def for_talker(thought):
+    return [
+        each for each in thought.sent if isinstance(each, Span) and each.sequence in KINDS["talker"].takes
+    ]
+
+
+def talk(stages, **params):
+    return Driven(stages[1], wants=["codes"], **{"temperature": 0, "max_tokens": 12} | params)
+
+
+def test_the_thinkers_spans_are_the_states_of_transformers(tiny_omni, stages):
+    thought, model = think(stages, max_tokens=6), reference.load(tiny_omni)[1]
+    ids = model.thinker.generate(thought.rows("prompt.ids")[None], max_new_tokens=6)
+    with torch.inference_mode():
+        states = model.thinker(ids, output_hidden_states=True).hidden_states
+    for name, rows in (("embed", states[0][0]), ("hidden", states[2][0, :-1])):
+        ours = torch.cat([thought.rows(f"prompt.{name}"), thought.rows(f"reply.{name}")])
+        torch.testing.assert_close(ours, rows, atol=1e-4, rtol=0)
+        assert thought.spans(f"prompt.{name}")[-1].final and thought.spans(f"reply.{name}")[-1].final
+
+
+def test_rows_that_might_begin_a_stop_string_are_held_back(tiny_omni, stages):
+    tokenizer = reference.load(tiny_omni)[0]
+    whole = think(stages, max_tokens=12)
+    ids = reference.load(tiny_omni)[1].thinker.generate(whole.rows("prompt.ids")[None], max_new_tokens=12)[
+        0, -12:
+    ]
+    stop = tokenizer.decode(ids[5:8])
+    stopped, missed = think(stages, max_tokens=12, stop=stop), think(stages, max_tokens=12, stop=stop + "#")
+    assert (stopped.text, stopped.sent[-1].reason) == (tokenizer.decode(ids[:5]), "stop")
+    assert missed.text == whole.text
+    for name in ("reply.embed", "reply.hidden"):
+        assert torch.equal(stopped.rows(name), whole.rows(name)[:5])
+        assert torch.equal(missed.rows(name), whole.rows(name))
+
+
+def test_a_talker_that_catches_up_waits_for_the_next_row(stages, expected):
+    speech = talk(stages)
+    for span in for_talker(think(stages, max_tokens=6)):
+        speech.feed(span, span).run()  # twice, as a resend would come
+        if span.sequence == "reply.embed" and not span.final:
+            assert len(speech.rows("codes")) == span.end
+    assert torch.equal(speech.rows("codes"), expected.codes)
+
+
+def test_spans_shifted_by_one_row_change_the_codes(stages, expected):
+    thought = think(stages, max_tokens=6)
+    shifted = Span("", "reply.embed", 0, 6, to_array(thought.rows("reply.embed").roll(1, 0)), final=True)
+    prompt = [span for span in for_talker(thought) if span.sequence != "reply.embed"]
+    assert not torch.equal(talk(stages).feed(*prompt, shifted).run().rows("codes"), expected.codes)
+
+
+def test_a_talker_that_never_stops_ends_at_a_bound_from_the_texts_length(stages):
+    for tokens in (1, 2):
+        speech = talk(stages, max_tokens=None, ignore_eos=True).feed(
+            *for_talker(think(stages, max_tokens=tokens))
+        )
+        assert len(speech.run().rows("codes")) == 64 + 16 * tokens
+        assert speech.sent[-1].reason == "length"
+
+
+def test_a_reply_without_rows_ends_cleanly_and_in_silence(stages):
+    spans = for_talker(think(stages, max_tokens=3))
+    nothing = replace(spans[-1], start=0, end=0, rows=to_array(torch.zeros(0, 64)))
+    speech = talk(stages).feed(*spans[:3]).run().feed(nothing).run()
+    sound = Driven(stages[2], wants=["audio"]).feed(InputEnd("")).run()
+    assert [each.reason for each in speech.sent + sound.sent] == ["stop", "stop"]
+
+
+def test_chunks_start_at_one_frame_and_grow(stages):
+    codes = torch.zeros(70, 16, dtype=torch.long)
+    sound = (
+        Driven(stages[2], wants=["audio"]).feed(Span("", "codes", 0, 70, to_array(codes)), InputEnd("")).run()
+    )
+    sizes = [each.samples.shape[0] for each in sound.sent if isinstance(each, Audio)]
+    assert sizes == [1920 - 555, *(1920 * n for n in (1, 1, 2, 2, 4, 4, 8, 8, 16, 16, 7))]
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(1, 15), min_size=1, max_size=5), st.integers(1, 20), st.booleans())
+def test_chunks_of_any_size_in_any_batch_equal_one_whole_decode(tiny_omni, sizes, lead, prepacked):
+    config, weights = open_part("code2wav", tiny_omni)
+    vocoder = Vocoder(
+        config.code2wav_config, weights, Placement(torch.device("cpu"), torch.float32, prepacked)
+    )
+    random, streams = torch.Generator().manual_seed(lead), [Stream(), Stream()]
+    replies = [torch.randint(128, (first + sum(sizes), 16), generator=random) for first in (1, lead)]
+    chunks = [
+        [vocoder(codes[None, : -sum(sizes)], [stream])[0]]
+        for codes, stream in zip(replies, streams, strict=True)
+    ]
+    for batch in torch.stack([codes[-sum(sizes) :] for codes in replies]).split(sizes, dim=1):
+        for heard, samples in zip(chunks, vocoder(batch, streams), strict=True):
+            heard.append(samples)
+    for codes, heard in zip(replies, chunks, strict=True):
+        with torch.inference_mode():
+            whole = reference.load(tiny_omni)[1].code2wav(codes.T[None]).flatten()
+        assert whole.std() > 0.01
+        np.testing.assert_allclose(torch.cat(heard), whole, atol=1e-5)

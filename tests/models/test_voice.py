@@ -1,0 +1,73 @@
+"""The `voice` preset on real weights, through Triton, judged by Whisper."""
+
+import jiwer
+import numpy as np
+import pytest
+
+from tests.models.piper.speaking import transcribe, words
+from triton_omni_client import Audio, AudioEvent, InvalidRequestError, OmniClient, TextEvent
+
+SPOKEN = {"modalities": ["text", "audio"], "seed": 0}
+QUESTIONS = [
+    "What is the capital of France?",
+    "Why do cats purr?",
+    "Give me three tips for sleeping well, as a list.",
+    "Tell me a short story about a dog.",
+    "How many days are there in a week?",
+]
+
+
+@pytest.fixture
+def client(voice_server):
+    with OmniClient(voice_server.url) as client:
+        yield client
+
+
+def test_what_is_heard_is_what_was_written(client):
+    replies = [client.generate(question, max_tokens=45, **SPOKEN) for question in QUESTIONS]
+    assert "Paris" in replies[0].text
+    written = [words(reply.text) for reply in replies]
+    assert jiwer.wer(written, [words(transcribe(reply.audio.samples)) for reply in replies]) <= 0.15
+
+
+def test_it_speaks_while_it_writes_and_the_listener_stays_out(client):
+    events = list(client.stream("Tell me a long story.", min_tokens=120, max_tokens=120, **SPOKEN))
+    kinds = [type(event) for event in events]
+    assert TextEvent in kinds[kinds.index(AudioEvent) :]
+    assert list(events[-1].stages) == ["thinker", "talker"]
+    assert events[-1].usage.completion_tokens == 120
+
+
+def test_the_last_word_before_max_tokens_is_spoken(client):
+    reply = client.generate("What is the capital of France?", max_tokens=6, **SPOKEN)
+    assert (reply.text, reply.finish_reason) == ("The capital of France is Paris", "length")
+    assert words(transcribe(reply.audio.samples)).endswith("paris")
+
+
+def test_a_stop_string_is_neither_sent_nor_spoken(client):
+    reply = client.generate("What is the capital of France?", stop=" is Paris", **SPOKEN)
+    assert (reply.text, reply.finish_reason) == ("The capital of France", "stop")
+    assert words(transcribe(reply.audio.samples)).endswith("france")
+
+
+def test_an_empty_reply_ends_cleanly_with_no_audio(client):
+    reply = client.generate("What is the capital of France?", stop="The", **SPOKEN)
+    assert (reply.text, reply.audio, reply.finish_reason) == ("", None, "stop")
+
+
+def test_a_spoken_question_is_answered(client, tmp_path):
+    client.generate("What is the capital of France?", max_tokens=7, **SPOKEN).audio.save(
+        tmp_path / "said.wav"
+    )
+    reply = client.generate(audio=tmp_path / "said.wav", modalities=["text", "transcript"], max_tokens=12)
+    assert words(reply.transcript) == "the capital of france is paris"
+    assert reply.text == client.generate(reply.transcript, max_tokens=12).text
+    assert list(reply.stages) == ["listener", "thinker"]
+
+
+def test_silence_and_a_file_that_is_no_audio_are_refused(client, tmp_path):
+    Audio(np.zeros(16000, np.float32), 16000, 1).save(tmp_path / "silence.wav")
+    with pytest.raises(InvalidRequestError, match="no speech"):
+        client.generate(audio=tmp_path / "silence.wav")
+    with pytest.raises(InvalidRequestError, match="audio 1"):
+        client.generate(audio=b"\x89PNG\r\n\x1a\n" + bytes(100))

@@ -1,0 +1,108 @@
+import re
+
+import pytest
+
+from triton_omni.models import catalog
+from triton_omni.pipeline.checks import check_machine
+from triton_omni.pipeline.file import read_pipeline
+from triton_omni.protocol.errors import SetupError
+
+FILE = """\
+model: Qwen/Qwen3-Omni-30B-A3B-Instruct  # façade
+stages:
+  thinker: {kind: qwen3_omni.thinker, gpus: [0]}
+  talker: {kind: qwen3_omni.talker, from: thinker, gpus: [[1], [2]]}
+  code2wav: {kind: qwen3_omni.code2wav, from: talker, gpus: [1]}
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content=FILE, *settings, model=None):
+        file = tmp_path / "pipeline.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_pipeline(file, catalog(), model, settings)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "saved", [FILE.encode("utf-8-sig"), FILE.encode("utf-16"), FILE.replace("\n", "\r\n")]
+)
+def test_a_file_saved_on_windows_reads_as_the_clean_one(read, saved):
+    assert read(saved) == read()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (FILE + "model: other\n", "line 6: 'model' is given twice"),
+        (FILE + "modle: other\n", "unknown key 'modle'; did you mean 'model'"),
+        (FILE + "format: 2\nnew: 1\n", "format is 2"),
+        (FILE + "name: ../up\n", "cannot name a Triton model"),
+        (FILE + "  talker_1: {kind: qwen3_omni.talker, from: thinker}\n", "named 'talker_1'"),
+        (FILE + "  other: {kind: piper.talker, from: thinker}\n", "code2wav and other both give audio"),
+        (FILE.replace("  talker", "\ttalker"), "line 4"),
+        (FILE.partition("\n")[2], "thinker: it has no model"),
+        (FILE.encode("latin-1"), "not YAML in UTF-8"),
+        ("", "must hold keys and values"),
+        ("model: a/b", "no stages"),
+        ("model: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+)
+def test_a_file_that_cannot_work_is_refused_with_the_cause(read, content, cause):
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("thinker.from=code2wav", "cycle"),
+        ("talker.from=thinkr", "did you mean 'thinker'"),
+        ("talker.from=null", "must be fed"),
+        ("talker.gpu=[0]", "talker: unknown key 'gpu'; did you mean 'gpus'"),
+        ("talker.kind=qwen3.talker", "did you mean 'qwen3_omni.talker'"),
+        ("thinker.kind=chat.thinker", "talker: it was trained on the spans of the qwen3_omni.thinker"),
+        ("thinker.model=other/model", "but thinker is the qwen3_omni.thinker of other/model"),
+        ("talker.defaults.temperture=1", "talker.defaults: unknown key 'temperture'"),
+        ("talker.replicas=3", "replicas is 3, but gpus lists 2"),
+        ("talker.gpus=[0, [1]]", "write [0, 1]"),
+        ("talker.gpus=[-1]", "talker: gpus[0]"),
+        ("talker.dtype=int4", "talker: dtype"),
+        ("talkr.gpus=[0]", "did you mean 'talker'"),
+        ("gpus", "STAGE.KEY=VALUE"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_with_the_cause(read, setting, cause):
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        read(FILE, setting)
+
+
+def test_model_changes_only_the_stages_that_name_none():
+    pipeline = read_pipeline("voice", catalog(), "Qwen/Qwen3-0.6B")
+    assert pipeline.model_of("thinker") == "Qwen/Qwen3-0.6B"
+    assert pipeline.model_of("listener") == "openai/whisper-base"
+
+
+def test_a_folder_counts_from_the_file_and_an_argument_from_here(read, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    local = FILE.replace("Qwen/Qwen3-Omni-30B-A3B-Instruct", "./weights")
+    assert read(local).model_of("talker") == str(tmp_path / "weights")
+    assert read(local, model="./weights").model_of("talker") == str(tmp_path / "here" / "weights")
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "cause"),
+    [
+        ([], [80], "talker: GPU 1 is not there (this machine has 1); try --set talker.gpus=[0]"),
+        ([], [], "try --device cpu"),
+        (["talker.gpu_memory_gb=20", "code2wav.gpu_memory_gb=5"], [80, 24, 24], "(talker 20, code2wav 5)"),
+        (["thinker.gpus=[0, 1]"], [80, 80, 80], "on one GPU"),
+    ],
+)
+def test_a_pipeline_that_does_not_fit_the_machine_is_refused(read, settings, gpus, cause):
+    check_machine(read(), [80, 24, 24])
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        check_machine(read(FILE, *settings), gpus)

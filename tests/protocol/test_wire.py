@@ -1,0 +1,39 @@
+import msgspec
+import pytest
+import torch
+
+from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.protocol import wire
+from triton_omni.protocol.errors import RequestError
+from triton_omni.protocol.messages import Abort, Span, Text
+
+
+def test_messages_travel_together_with_their_tensors_in_the_payload():
+    tensors = [torch.randn(3, 5).bfloat16(), torch.zeros(0, 5), torch.arange(4)]
+    spans = [Span("job", "rows", 0, len(each), to_array(each)) for each in tensors]
+    packet = wire.encode([*spans, Text("other", "é")])
+    *received, text = wire.decode_response(packet)
+    assert len(packet.payload) == 3 * 5 * 2 + 4 * 8
+    assert text == Text("other", "é")
+    for span, tensor in zip(received, tensors, strict=True):
+        torch.testing.assert_close(to_tensor(span.rows), tensor, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("sent", "expected"), [("wrong", "secret"), ("", "secret"), ("", "")])
+def test_a_call_without_the_token_is_forbidden(sent, expected):
+    with pytest.raises(RequestError, match="403 forbidden"):
+        wire.decode_call(wire.encode(wire.Call(wire.VERSION, sent, "me", [Abort("job")])), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 99, "new": 1}, "speaks protocol 99"),
+        ({"messages": [{"type": "Abort", "job": "a", "extra": 1}]}, "unknown field"),
+        ({"messages": [{"type": "Finished", "job": "a"}]}, "Finished"),
+    ],
+)
+def test_what_a_stage_does_not_understand_is_refused(change, cause):
+    call = {"version": wire.VERSION, "token": "secret", "caller": "me"} | change
+    with pytest.raises(RequestError, match=cause):
+        wire.decode_call(wire.Packet(msgspec.msgpack.encode(call), b""), "secret")
