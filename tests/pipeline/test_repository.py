@@ -19,7 +19,7 @@ def files(folder):
 
 def groups(folder):
     configs = [text_format.Parse(file.read_text(), ModelConfig()) for file in folder.glob("*/config.pbtxt")]
-    assert all(config.model_transaction_policy.decoupled for config in configs)
+    assert [config.name for config in configs if config.model_transaction_policy.decoupled] == ["omni"]
     return {
         config.name: (ModelInstanceGroup.Kind.Name(group.kind), group.count, list(group.gpus))
         for config in configs

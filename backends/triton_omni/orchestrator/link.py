@@ -1,9 +1,9 @@
-"""The orchestrator's connection to one replica, over any transport that can stream a call's responses."""
+"""The orchestrator's connection to one replica, over any transport that can answer a call."""
 
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import Status
@@ -11,7 +11,7 @@ from triton_omni.protocol.messages import Describe, Description, Failed, Finishe
 
 SILENCE_SECONDS = 8 * wire.HEARTBEAT_SECONDS
 
-Transport = Callable[[wire.Packet], Iterator[wire.Packet]]
+Transport = Callable[[wire.Packet], wire.Packet]
 
 
 class Link:
@@ -54,7 +54,7 @@ class Link:
             self._closed = True
             self._changed.notify()
 
-    def _call(self, messages: list[ToStage], listen: bool) -> Iterator[wire.Packet]:
+    def _call(self, messages: list[ToStage], listen: bool) -> wire.Packet:
         return self._transport(
             wire.encode(wire.Call(wire.VERSION, self._token, self._caller, messages, listen))
         )
@@ -67,21 +67,19 @@ class Link:
                     return
                 messages, self._queue = self._queue, []
             try:
-                for _ in self._call(messages, listen=False):
-                    pass
+                self._call(messages, listen=False)
             except Exception as error:
                 self._break(str(error))
 
     def _listen(self) -> None:
         try:
             while self._still_listening():
-                for packet in self._call([], listen=True):
-                    messages = wire.decode_response(packet)
-                    ends = {m.job for m in messages if isinstance(m, Finished | Failed | Description)}
-                    with self._changed:
-                        self._heard = time.monotonic()
-                        self._jobs -= ends
-                    self._deliver(messages)
+                messages = wire.decode_response(self._call([], listen=True))
+                ends = {m.job for m in messages if isinstance(m, Finished | Failed | Description)}
+                with self._changed:
+                    self._heard = time.monotonic()
+                    self._jobs -= ends
+                self._deliver(messages)
         except Exception as error:
             if self._listener is threading.current_thread():
                 self._break(str(error))

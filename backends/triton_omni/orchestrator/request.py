@@ -11,12 +11,17 @@ from typing import Annotated, Any
 import msgspec
 
 from triton_omni.protocol.errors import RequestError, Status, invalid
-from triton_omni.protocol.messages import Array, Media, Struct, Turn
+from triton_omni.protocol.messages import Array, Media, Role, Struct, Turn
 from triton_omni.protocol.params import convert, unknown
 
 MAX_TEXT_BYTES = 2**20
 MAX_AUDIO_BYTES = 2**28
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
 
 
 @dataclass(frozen=True)
@@ -108,11 +113,11 @@ def _turn(number: int, message: Any) -> Turn:
     if message.get("tool_calls"):
         raise invalid(f"{where}: tool calls are not supported")
     content = message.get("content")
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
     for part in parts:
         if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
             raise invalid(f"{where}: its content must be a string, or a list of text parts")
-    return Turn(_ROLES[message["role"]], "".join(part["text"] for part in parts))  # type: ignore[arg-type]
+    return Turn(_ROLES[message["role"]], "".join(part["text"] for part in parts))
 
 
 def _audio(files: Sequence[bytes]) -> tuple[Media, ...]:

@@ -105,7 +105,8 @@ def _config(
         f'name: "{name}"',
         'backend: "python"',
         "max_batch_size: 0",
-        "model_transaction_policy { decoupled: true }",
+        # A stage is not decoupled, because the stub's BLS iterators can deadlock and corrupt its memory.
+        f"model_transaction_policy {{ decoupled: {str(inputs is _OMNI_INPUTS).lower()} }}",
         tensors("input", inputs, " optional: true"),
         tensors("output", outputs, ""),
         f"instance_group [ {{ count: 1 kind: {kind} }} ]",

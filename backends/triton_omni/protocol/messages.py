@@ -10,6 +10,7 @@ import msgspec
 
 from triton_omni.protocol.errors import Status
 
+Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["stop", "length", "abort"]
 MODALITIES = ("text", "audio", "transcript")  # the streams that a client can ask for
 
@@ -77,7 +78,7 @@ def stream_of(data: Data) -> str:
 
 
 class Turn(Struct, frozen=True):
-    role: Literal["system", "user", "assistant"]
+    role: Role
     text: str
 
 

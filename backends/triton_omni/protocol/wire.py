@@ -1,8 +1,8 @@
 """Messages as two byte strings: a msgpack envelope, and a payload that holds their arrays.
 
-The orchestrator calls a stage with a `Call`. A plain one is answered at once and with nothing. One
-that listens stays open, and each of its responses holds all that the stage had ready for that caller.
-A response with no message is a heartbeat.
+The orchestrator calls a stage with a `Call`. A plain one is answered at once and with no message. One
+that listens is answered with all that the stage has made for that caller, as soon as there is any, or
+else with none after a heartbeat's time.
 """
 
 import hmac

@@ -5,7 +5,6 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -143,15 +142,14 @@ def _received(request: Any) -> Received:
     return Received(strings, stream, json.loads(request.parameters() or "{}"))
 
 
-def _call(model: str, packet: Packet) -> Iterator[Packet]:
+def _call(model: str, packet: Packet) -> Packet:
     request = pb_utils.InferenceRequest(
         model_name=model,
         inputs=to_tensors(CALL, packet),
         requested_output_names=list(ANSWER),
         preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
     )
-    for response in request.exec(decoupled=True):
-        if response.has_error():
-            raise ConnectionError(response.error().message())
-        if tensors := response.output_tensors():
-            yield to_packet(ANSWER, tensors)
+    response = request.exec()
+    if response.has_error():
+        raise ConnectionError(response.error().message())
+    return to_packet(ANSWER, response.output_tensors())

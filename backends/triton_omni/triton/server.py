@@ -68,7 +68,8 @@ class Server:
     def __init__(self, binary: Binary, repository: Path, models: Sequence[str], address: Address, log: Path):
         if (free := shutil.disk_usage(_SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
             raise SetupError(
-                f"{_SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; in Docker, pass --shm-size=1g"
+                f"{_SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
+                "in Docker, pass --shm-size=1g"
             )
         self.address, self.log = address, log
         self._models = models
@@ -132,10 +133,9 @@ class Server:
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self._reader.join(5)
-            for region in _SHM.glob(f"{self._shm_prefix}*"):
+            for region in _SHM.glob(f"{self._shm_prefix}*"):  # first, since another signal may cut this short
                 region.unlink(missing_ok=True)
+            self._process.wait()
 
     def _answers(self) -> bool:
         connection = HTTPConnection(self.address.host, self.address.http_port, timeout=2)
@@ -156,12 +156,15 @@ class Server:
                     self._statuses.put(status)
                 elif failure := re.search(r"failed to load '([^']+)' version \d+: (.*)", line):
                     self._statuses.put(ModelStatus(failure[1], "failed", _explain(failure[2])))
-                elif re.match(r"E\d{4} |error|.*: error while loading", line):
+                elif re.match(r"E\d{4} (?!.*CudaDriverHelper)|error|.*: error while loading", line):
                     self._errors.append(line.split("] ", 1)[-1].strip('"'))
 
     def _stopped(self, when: str) -> SetupError:
         code = self._process.wait()
-        cause = self._errors[0] if self._errors else f"exit code {code}"
+        if code < 0:
+            cause = signal.strsignal(-code)
+        else:
+            cause = self._errors[0] if self._errors else f"exit code {code}"
         return SetupError(f"Triton stopped {when} ({cause}); its log is {self.log}")
 
 

@@ -21,27 +21,12 @@ from triton_omni.triton.tokens import stage_token
 
 log = logging.getLogger(__name__)
 
-# A BLS iterator keeps every response that it has yielded, so a listening call ends after this much.
-_MOST_RESPONSES, _MOST_BYTES = 256, 8 * 2**20
-
-
-@dataclass
-class _Listener:
-    sender: Any
-    responses: int = 0
-    size: int = 0
-    last_sent: float = 0.0
-
 
 @dataclass
 class _Caller:
     waiting: list[FromStage] = field(default_factory=list)
-    listeners: list[_Listener] = field(default_factory=list)  # all but the newest are to be closed
-
-    def is_due(self) -> bool:
-        if not self.listeners:
-            return False
-        return bool(self.waiting) or time.monotonic() - self.listeners[0].last_sent >= wire.HEARTBEAT_SECONDS
+    listener: Any = None  # the response sender of its listening call
+    heartbeat_at: float = 0.0
 
 
 class StageModel:
@@ -61,7 +46,6 @@ class StageModel:
         self._sender.start()
 
     def accept(self, request: Any) -> None:
-        """Every call is answered at once, because it holds one of Triton's BLS threads until then."""
         sender = request.get_response_sender()
         try:
             call = wire.decode_call(to_packet(CALL, request.inputs()), self._token)
@@ -70,12 +54,14 @@ class StageModel:
             return
         if call.messages:
             self._worker.submit(call.caller, call.messages)
-        if not call.listen:
-            sender.send(flags=FINAL)
-            return
-        with self._changed:
-            self._callers[call.caller].listeners.append(_Listener(sender))
-            self._changed.notify()
+        if call.listen:
+            with self._changed:
+                caller = self._callers[call.caller]
+                sender, caller.listener = caller.listener, sender  # one that it gave up on is answered now
+                caller.heartbeat_at = time.monotonic() + wire.HEARTBEAT_SECONDS
+                self._changed.notify()
+        if sender:
+            _answer(sender, [])
 
     def close(self) -> None:
         self._worker.close()
@@ -84,8 +70,8 @@ class StageModel:
             self._changed.notify()
         self._sender.join()
         for caller in self._callers.values():
-            for listener in caller.listeners:
-                listener.sender.send(flags=FINAL)
+            if caller.listener:
+                _answer(caller.listener, [])
 
     def _queue(self, caller: str, messages: list[FromStage]) -> None:
         with self._changed:
@@ -94,31 +80,20 @@ class StageModel:
 
     def _send_all(self) -> None:
         while not self._closed:
+            due = []
             with self._changed:
-                due = [caller for caller in self._callers.values() if caller.is_due()]
+                for caller in self._callers.values():
+                    if caller.listener and (caller.waiting or time.monotonic() >= caller.heartbeat_at):
+                        due.append((caller.listener, caller.waiting))
+                        caller.listener, caller.waiting = None, []
                 if not due:
                     self._changed.wait(wire.HEARTBEAT_SECONDS / 4)
-            for caller in due:
-                self._send(caller)
+            for sender, messages in due:
+                _answer(sender, messages)
 
-    def _send(self, caller: _Caller) -> None:
-        with self._changed:
-            listener, replaced = caller.listeners[0], len(caller.listeners) > 1
-            messages: list[FromStage] = []
-            if not replaced:
-                messages, caller.waiting = caller.waiting, []
-        packet = wire.encode(messages)
-        # A heartbeat ends the call: Triton waits for open calls when it stops, and a caller with jobs calls again.
-        idle = not messages and listener.responses > 0
-        listener.responses += 1
-        listener.size += len(packet.message) + len(packet.payload)
-        listener.last_sent = time.monotonic()
-        last = replaced or idle or listener.responses >= _MOST_RESPONSES or listener.size >= _MOST_BYTES
-        try:
-            listener.sender.send(pb_utils.InferenceResponse(to_tensors(ANSWER, packet)), FINAL if last else 0)
-        except pb_utils.TritonModelException:
-            log.exception("could not answer the orchestrator")
-            last = True
-        if last:
-            with self._changed:
-                caller.listeners.remove(listener)
+
+def _answer(sender: Any, messages: list[FromStage]) -> None:
+    try:
+        sender.send(pb_utils.InferenceResponse(to_tensors(ANSWER, wire.encode(messages))), FINAL)
+    except pb_utils.TritonModelException:
+        log.exception("could not answer the orchestrator")

@@ -45,9 +45,9 @@ def to_packet(names: tuple[str, str], tensors: Iterable[Any]) -> Packet:
 def _bytes(tensor: Any) -> bytes:
     if tensor.is_cpu():
         return tensor.as_numpy().tobytes()
-    import torch  # only a stage on a GPU is handed such a tensor
+    from torch.utils.dlpack import from_dlpack  # only a stage on a GPU is handed such a tensor
 
-    return torch.from_dlpack(tensor.to_dlpack()).cpu().numpy().tobytes()
+    return from_dlpack(tensor.to_dlpack()).cpu().numpy().tobytes()
 
 
 def error_response(error: RequestError) -> Any:

@@ -11,6 +11,8 @@ from tests.models.qwen3_omni.reference import expect, user
 from tests.servers import stubs
 from triton_omni_client import AudioEvent, OmniClient, TextEvent
 
+STOPS = "Stop 116"  # on the tiny model, both thinker and talker end this one themselves
+
 
 @pytest.fixture
 def client(omni_server):

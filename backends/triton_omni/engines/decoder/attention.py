@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# (layer, queries [tokens, heads, dim], new keys then values [tokens, 2 * kv_heads, dim]) -> [tokens, heads * dim]
+# From a layer's index, its queries [tokens, heads, dim] and its new keys then values
+# [tokens, 2 * kv_heads, dim], to what the queries read [tokens, heads * dim].
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 
 def attention(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
-    """queries [batch * new, heads, dim]; kv [batch, length, 2 * kv_heads, dim]; mask [batch, 1, new, length]."""
+    """queries [batch * new, heads, dim]; kv [batch, length, ...]; mask [batch, 1, new, length]."""
     keys, values = kv.transpose(1, 2).chunk(2, dim=1)
     batch, kv_heads, _, dim = keys.shape
     tokens, heads, _ = queries.shape

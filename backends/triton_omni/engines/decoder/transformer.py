@@ -69,7 +69,7 @@ class Transformer:
     def __call__(
         self, rows: Tensor, rotation: Rotation, attend: Attend, tap: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """rows [tokens, hidden] -> the final states, and those that transformers calls `hidden_states[tap]`."""
+        """rows [tokens, hidden] -> the final states, and transformers' `hidden_states[tap]`."""
         tapped = None
         for index, layer in enumerate(self.layers):
             if index == tap:
