@@ -42,6 +42,11 @@ def test_a_missing_model_is_named(model, cause):
     assert cause in message
 
 
+def test_a_temporary_folder_on_which_triton_would_hang_is_refused(tmp_path):
+    (tmp_path / "my files").mkdir()
+    assert "set TMPDIR" in refusal("--tiny", env=os.environ | {"TMPDIR": str(tmp_path / "my files")})
+
+
 def test_a_mistyped_preset_gets_the_nearest():
     assert "did you mean 'qwen3-omni'" in refusal("qwen3omni")
 

@@ -21,7 +21,7 @@ def server(tmp_path_factory):
     )
     for pipeline in (["qwen3-omni", "--set=code2wav.replicas=2"], [folder / "desk.yaml"]):
         assert run("build", *pipeline, "--tiny", "--device=cpu", "--out", folder / "built").returncode == 0
-    moved = (folder / "built").rename(folder / "déplacé")
+    moved = (folder / "built").rename(folder / "moved")
     binary = find_binary(folder)
     flags = [
         f"--model-repository={moved}",

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -27,6 +28,9 @@ def find_binary(scratch: Path) -> Binary:
     """NVIDIA's wheel, with its backend laid out under `scratch`; or else the one in NVIDIA's image."""
     if sys.platform != "linux":
         raise SetupError(f"Triton does not run on {platform.system()}; {_ELSEWHERE}")
+    # Triton starts its stubs through a shell, with the paths unquoted, and then waits for ever.
+    if not re.fullmatch(r"[\w/.+@-]+", str(scratch), re.ASCII):
+        raise SetupError(f"Triton cannot run from {scratch}; set TMPDIR to a plain path, such as /tmp")
     environment = dict(os.environ)
     # The stub ignores PYTHONPATH. It finds its packages through the first python3 on PATH.
     environment["PATH"] = _ahead([Path(sys.executable).parent], environment.get("PATH"))

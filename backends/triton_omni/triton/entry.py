@@ -47,11 +47,11 @@ def _start(args: dict[str, str]) -> Any:
     from triton_omni.pipeline.file import read_pipeline
     from triton_omni.pipeline.repository import PIPELINE_FILE
     from triton_omni.triton.omni_model import OmniModel
-    from triton_omni.triton.stub import check_numpy, native_path
+    from triton_omni.triton.stub import check_numpy
 
     check_numpy()
     kinds = catalog()
-    pipeline = read_pipeline(Path(native_path(args["model_repository"]), PIPELINE_FILE), kinds)
+    pipeline = read_pipeline(Path(args["model_repository"], PIPELINE_FILE), kinds)
     stage = json.loads(args["model_config"]).get("parameters", {}).get("stage")
     if stage is None:
         return OmniModel(pipeline, kinds)

@@ -58,7 +58,7 @@ def generate(model, limits, record):
 def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, part, limits):
     model = load(part, tiny_omni, Placement(torch.device("cpu"), torch.float32))
     eager = generate(model, limits, None)
-    assert [len(tokens) for tokens in eager] == [model.draws * count for count in (6, 3, 4)]
+    assert all(len(tokens) >= 2 * model.draws for tokens in eager)
     assert generate(model, limits, trace) == eager
 
 

@@ -1,6 +1,7 @@
 """The published model's shapes, on the meta device, where tensors have no values to read."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def published():
         model = Qwen3OmniMoeForConditionalGeneration(config).to(torch.bfloat16)
     tensors = {}
     for name, tensor in model.state_dict().items():
+        name = re.sub(r"model\.(audio_tower|visual)", r"\1", name).replace("language_model.", "")
         experts, _, fused = name.rpartition(".")
         if not experts.endswith(".experts"):
             tensors[name] = tensor

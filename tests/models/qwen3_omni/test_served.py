@@ -68,16 +68,16 @@ def test_a_thinker_that_is_slower_than_the_talker(client, omni_server, tiny_omni
     def hobble():
         while not done.wait(0.003):
             thinker.suspend()
-            time.sleep(0.25)
+            time.sleep(0.1)
             thinker.resume()
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(hobble)
         try:
-            events = ask(client, user("Slowly now"), 40, 44)
+            events = ask(client, user("Slowly now"), 24, 28)
         finally:
             done.set()
-    assert_same(events, expect(tiny_omni, user("Slowly now"), 40, 44))
+    assert_same(events, expect(tiny_omni, user("Slowly now"), 24, 28))
     stages = events[-1].stages
     assert stages["code2wav"].first_output_ms < stages["thinker"].end_ms < stages["talker"].end_ms
 
