@@ -1,1 +1,1 @@
-"""The server beside plain transformers scripts. Run `python -m benchmarks` in the checkout."""
+"""The server beside plain transformers and Diffusers scripts. Run `python -m benchmarks` in the checkout."""

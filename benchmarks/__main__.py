@@ -1,7 +1,8 @@
-"""Run the same weights and lengths through plain transformers and through the server, and print the table."""
+"""Run the same weights and lengths through plain scripts and through the server, and print the table."""
 
 import argparse
 import multiprocessing
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from benchmarks import plain
+from benchmarks.drawing import plain_drawing, write_drawer
 from benchmarks.real_size import write_real_size
-from benchmarks.workloads import OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, VOICE_TOKENS
+from benchmarks.workloads import DRAWING, GUIDANCE, OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, VOICE_TOKENS
 from triton_omni.cli.launch import launched
 from triton_omni.cli.measure import Report, measure
 from triton_omni.cli.options import add_pipeline_arguments
@@ -55,10 +57,11 @@ def server(*arguments: str) -> Iterator[Callable[..., Report]]:
     add_pipeline_arguments(parser)
     with launched(parser.parse_args(arguments), Address.unused()) as (_, running):
 
-        def load(prompts: list[str], users: int, **request: Any) -> Report:
+        def load(prompts: list[str], users: int, warm: bool = True, **request: Any) -> Report:
             url = f"{running.address.host}:{running.address.grpc_port}"
             requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
-            measure(url, requests[:users], users)  # warms up, as the baseline's search for its settings does
+            if warm:  # as the baseline is, by its search for its settings
+                measure(url, requests[:users], users)
             report = measure(url, requests, users)
             if report.failures:
                 raise report.failures[0]
@@ -109,17 +112,48 @@ def omni(folder: Path) -> Iterator[Row]:
     )
 
 
+def diffusion(folder: Path) -> Iterator[Row]:
+    if not folder.exists():
+        apart(write_drawer, folder)
+    dtype, theirs = apart(plain_drawing, folder, DEVICE)
+    print(f"plain Diffusers: {dtype}", file=sys.stderr)
+    request = {"modalities": ["image"], "stages": {"diffusion": DRAWING | {"guidance_scale": GUIDANCE}}}
+    with server("qwen-image", f"--model={folder}") as load:
+        # No prompt comes twice, so that the thinker's cache serves only the negative one.
+        first, *later = (sample.total for sample in load(PROMPTS, 1, warm=False, **request).samples)
+        together = load([f"{prompt} {n}" for prompt in PROMPTS for n in "12"], USERS, warm=False, **request)
+    ours, rate = statistics.median(later), together.requests_per_second
+    yield Row(
+        "Qwen-Image, 1 user: time for a picture", f"{theirs:.2f} s", f"{ours:.2f} s", theirs / ours, 1 / 1.05
+    )
+    yield Row(
+        f"the same, {USERS} users: pictures per second",
+        f"{1 / theirs:.3g}",
+        f"{rate:.3g}",
+        rate * theirs,
+        1.2,
+    )
+    yield Row(
+        "the first request after ready, against the later ones", "", f"{first:.2f} s", ours / first, 1 / 1.1
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=["voice", "qwen3-omni"])
-    default = Path.home() / ".cache" / "triton-omni" / "qwen3-omni-real-size"
-    parser.add_argument("--weights", type=Path, default=default, help="where the random Qwen3-Omni is kept")
+    parser.add_argument("--only", choices=["voice", "qwen3-omni", "diffusion"])
+    default = Path.home() / ".cache" / "triton-omni"
+    parser.add_argument("--weights", type=Path, default=default, help="where the random models are kept")
     args = parser.parse_args()
-    suites = {"voice": voice(), "qwen3-omni": omni(args.weights.absolute())}
+    weights = args.weights.absolute()
+    suites = {
+        "voice": voice(),
+        "qwen3-omni": omni(weights / "qwen3-omni-real-size"),
+        "diffusion": diffusion(weights / "qwen-image-100m"),
+    }
     rows = [row for name, suite in suites.items() if args.only in (None, name) for row in suite]
     print("| work | plain script | server | times better | target |\n| --- | --- | --- | --- | --- |")
     for row in rows:
-        print(f"| {row.work} | {row.plain} | {row.server} | {row.ratio:.1f} | {row.target:g} |")
+        print(f"| {row.work} | {row.plain} | {row.server} | {row.ratio:.2f} | {row.target:.2g} |")
     return int(any(row.ratio < row.target for row in rows))
 
 

@@ -23,7 +23,7 @@ class Baseline(NamedTuple):
     throughput: float  # tokens, or seconds of audio, in a second; the same for any number of users
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     if torch.cuda.is_available():
@@ -31,8 +31,8 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _warm_seconds(work: Callable[[], object]) -> float:
-    return min(_seconds(work) for _ in range(3))
+def warm_seconds(work: Callable[[], object]) -> float:
+    return min(seconds_of(work) for _ in range(3))
 
 
 def _ids(tokenizer: Any, prompt: str, device: str) -> Any:
@@ -53,7 +53,7 @@ def voice(chat_model: Path, piper_voice: Path, device: str) -> Baseline:
         reply = models[dtype].generate(**ids, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
         return tokenizer.decode(reply[0, -tokens:], skip_special_tokens=True)
 
-    best = min(DTYPES, key=lambda dtype: _warm_seconds(partial(write, dtype, PROMPTS[0], 24)))
+    best = min(DTYPES, key=lambda dtype: warm_seconds(partial(write, dtype, PROMPTS[0], 24)))
     list(piper.synthesize(PROMPTS[0]))
     writing, first_audio = [], []
     for prompt in PROMPTS:
@@ -85,12 +85,12 @@ def omni(folder: Path, device: str) -> Baseline:
     def set_vocoder(dtype: torch.dtype) -> float:
         model.code2wav.to(dtype)
         codes = torch.randint(2048, (1, 16, OMNI_FRAMES // 2), device=device)
-        return _warm_seconds(lambda: model.code2wav(codes))
+        return warm_seconds(lambda: model.code2wav(codes))
 
     def set_decoders(setting: tuple[torch.dtype, str]) -> float:
         for part in (model.thinker, model.talker):
             part.to(setting[0]).set_experts_implementation(setting[1])
-        return _warm_seconds(lambda: speak(PROMPTS[0], 2, 4))
+        return warm_seconds(lambda: speak(PROMPTS[0], 2, 4))
 
     vocoder = min(DTYPES, key=set_vocoder)
     set_vocoder(vocoder)

@@ -13,3 +13,5 @@ PROMPTS = [
 USERS = len(PROMPTS)
 VOICE_TOKENS = 80
 OMNI_TOKENS, OMNI_FRAMES = 16, 50
+DRAWING = {"height": 256, "width": 256, "num_inference_steps": 20, "negative_prompt": "blurry, dull"}
+GUIDANCE = 4.0

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.servers import serve
+from tests.servers import bare, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,4 +26,35 @@ def omni_server(tiny_omni, tmp_path_factory):
 @pytest.fixture(scope="session")
 def voice_server(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("voice"), "voice") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_drawers(tmp_path_factory):
+    """A folder with a pipeline of each family, and two adapters for each, as in `z_image-ink.safetensors`."""
+    from tests.drawing import reference, write_lora
+    from triton_omni.models import catalog
+
+    folder = tmp_path_factory.mktemp("drawers") / "modèles"
+    for kind in ("qwen_image.diffusion", "z_image.diffusion", "diffusers.pipeline"):
+        family = kind.partition(".")[0]
+        catalog()[kind].function("write_tiny")(folder / family)
+        pipeline = reference(folder / family)
+        for seed, name in enumerate(["ink", "oil"]):
+            write_lora(folder / f"{family}-{name}.safetensors", pipeline, seed)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drawing_server(tiny_drawers, tmp_path_factory):
+    """The presets `qwen-image`, `z-image` and `diffusers` in one Triton, each named for its family."""
+    from triton_omni.pipeline.file import PRESETS
+
+    folder, pipelines = tmp_path_factory.mktemp("drawing"), []
+    for preset in ("qwen-image", "z-image", "diffusers"):
+        family, file = preset.replace("-", "_"), folder / f"{preset}.yaml"
+        file.write_text(f"name: {family}\n{PRESETS[preset].read_text()}")
+        loras = [f"--set=diffusion.loras.{n}={tiny_drawers}/{family}-{n}.safetensors" for n in ("ink", "oil")]
+        pipelines.append([file, f"--model={tiny_drawers / family}", *loras])
+    with bare(folder, *pipelines) as server:
         yield server

@@ -12,10 +12,12 @@ _ids = count()
 
 
 class Driven:
-    def __init__(self, stage, text=None, wants=("text",), seed=0, **params):
+    def __init__(self, stage, text=None, wants=("text",), seed=0, media=(), companion=None, **params):
         self.stage, self.sent = stage, []
         turns = () if text is None else (Turn("user", text),)
-        start = Start(str(next(_ids)), frozenset(wants), params, seed, 60, fed=text is None, turns=turns)
+        start = Start(
+            str(next(_ids)), frozenset(wants), params, seed, 60, text is None, turns, media, companion
+        )
         self.job = Job(start, self.sent.append)
         with torch.inference_mode(), self.job.guard():
             stage.add(self.job)
@@ -38,6 +40,9 @@ class Driven:
     @property
     def text(self):
         return "".join(each.text for each in self.sent if isinstance(each, Text))
+
+    def made(self, kind):
+        return [each for each in self.sent if isinstance(each, kind)]
 
     def spans(self, name):
         return [each for each in self.sent if isinstance(each, Span) and each.sequence == name]

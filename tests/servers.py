@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from triton_omni.cli.main import main
+from triton_omni.triton.binary import find_binary
 from triton_omni.triton.server import Address
 
 COMMAND = str(Path(sys.executable).with_name("triton-omni"))
@@ -62,6 +64,19 @@ def is_ready(server):
 
 def serve(folder, *arguments):
     return running([COMMAND, "serve", "--device=cpu", *map(str, arguments)], folder)
+
+
+def bare(folder, *pipelines):
+    """Each pipeline's arguments go to `build`. The repository is moved, and then a plain Triton serves it."""
+    for arguments in pipelines:
+        assert main(["build", *map(str, arguments), "--device=cpu", f"--out={folder / 'built'}"]) == 0
+    binary = find_binary(folder)
+    flags = [
+        f"--model-repository={(folder / 'built').rename(folder / 'moved')}",
+        "--exit-timeout-secs=3",
+        *(f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")),
+    ]
+    return running([*binary.command, *flags], folder, binary.environment)
 
 
 def run(*arguments, **options):

@@ -17,16 +17,21 @@ from triton_omni_client._errors import (
     UnknownRequestError,
     UnreachableError,
 )
+from triton_omni_client._pictures import Image, Video
 from triton_omni_client._results import (
     AudioEvent,
     Description,
     DoneEvent,
     Event,
+    ImageEvent,
+    LatentsEvent,
+    ProgressEvent,
     Reply,
     StageMetrics,
     TextEvent,
     TranscriptEvent,
     Usage,
+    VideoEvent,
 )
 
 __all__ = [
@@ -40,11 +45,15 @@ __all__ = [
     "Event",
     "EventStream",
     "ForbiddenError",
+    "Image",
+    "ImageEvent",
     "InternalError",
     "InvalidRequestError",
+    "LatentsEvent",
     "OmniClient",
     "OmniError",
     "OverloadedError",
+    "ProgressEvent",
     "Reply",
     "StageMetrics",
     "StageUnavailableError",
@@ -56,4 +65,6 @@ __all__ = [
     "UnknownRequestError",
     "UnreachableError",
     "Usage",
+    "Video",
+    "VideoEvent",
 ]

@@ -9,7 +9,7 @@ import grpc
 from triton_omni_client import _requests, _responses
 from triton_omni_client._endpoint import Endpoint, PemFile, credentials
 from triton_omni_client._errors import UnreachableError
-from triton_omni_client._requests import Files, Messages, Request
+from triton_omni_client._requests import File, Files, Messages, Request
 from triton_omni_client._responses import Response
 from triton_omni_client._results import Description, DoneEvent, Event, Reply
 
@@ -41,20 +41,22 @@ class AsyncOmniClient:
         *,
         messages: Messages | None = None,
         audio: Files | None = None,
+        image: Files | None = None,
+        mask: File | None = None,
         modalities: Sequence[str] | None = None,
         timeout: float | None = None,
         **sampling: Any,
     ) -> Reply:
         """Ask, and wait for the whole reply.
 
-        `text` and `audio` (a path, a file's bytes, or a list of these) are the user's turn, after any
-        `messages`. `timeout` is in seconds, for the whole reply. Other keywords are sampling parameters.
+        `text`, `audio`, `image` and `mask` are the user's turn, after any `messages`. A file is a path or
+        bytes. `timeout` is in seconds, for the whole reply. Other keywords are sampling parameters.
         """
         request = _requests.generation(
             self._endpoint.model,
             text=text,
             messages=messages,
-            audio=audio,
+            files={"audio": audio, "image": image, "mask": mask},
             modalities=modalities,
             sampling=sampling,
             stream=False,
@@ -67,6 +69,8 @@ class AsyncOmniClient:
         *,
         messages: Messages | None = None,
         audio: Files | None = None,
+        image: Files | None = None,
+        mask: File | None = None,
         modalities: Sequence[str] | None = None,
         timeout: float | None = None,
         **sampling: Any,
@@ -76,7 +80,7 @@ class AsyncOmniClient:
             self._endpoint.model,
             text=text,
             messages=messages,
-            audio=audio,
+            files={"audio": audio, "image": image, "mask": mask},
             modalities=modalities,
             sampling=sampling,
             stream=True,

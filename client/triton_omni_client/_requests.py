@@ -20,7 +20,7 @@ def generation(
     *,
     text: str | None,
     messages: Messages | None,
-    audio: Files | None,
+    files: Mapping[str, Files | None],
     modalities: Sequence[str] | None,
     sampling: Mapping[str, Any],
     stream: bool,
@@ -32,8 +32,9 @@ def generation(
         _add_bytes(request, "text_input", [text.encode(errors="surrogatepass")])
     if messages:
         _add_bytes(request, "messages", [_json(messages)])
-    if audio is not None:
-        _add_bytes(request, "audio", _read(audio))
+    for name, value in files.items():
+        if value is not None:
+            _add_bytes(request, name, _read(value))
     if modalities is not None:
         names = [modalities] if isinstance(modalities, str) else modalities
         _add_bytes(request, "modalities", [name.encode() for name in names])

@@ -5,22 +5,31 @@ which costs more than all the rest of a text event. Event types, fields and tens
 version does not know are passed over, so that it works with a newer server.
 """
 
+import base64
+import struct
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from triton_omni_client import _errors
 from triton_omni_client._audio import Audio
+from triton_omni_client._pictures import Image, Video
 from triton_omni_client._results import (
     AudioEvent,
     Description,
     DoneEvent,
     Event,
+    ImageEvent,
+    LatentsEvent,
+    ProgressEvent,
     Reply,
     TextEvent,
     TranscriptEvent,
+    VideoEvent,
 )
 
 _LENGTH_PREFIX = 4  # before each element of a BYTES tensor
@@ -47,11 +56,20 @@ def unpack(message: Any, model: str) -> Response:
 
 def to_event(response: Response) -> Event | None:
     event = response.event
+    about: dict[str, Any] = {"request_id": event.get("request_id"), "index": event.get("index")}
     match event["type"]:
         case "text":
-            return TextEvent(request_id=event["request_id"], index=event["index"], text=_text(response))
+            return TextEvent(**about, text=_text(response))
         case "audio" if audio := _audio(response):
-            return AudioEvent(request_id=event["request_id"], index=event["index"], audio=audio)
+            return AudioEvent(**about, audio=audio)
+        case "progress":
+            return ProgressEvent(**about, step=event["step"], steps=event["steps"], preview=_image(response))
+        case "image" if image := _image(response):
+            return ImageEvent(**about, image=image)
+        case "video" if video := _video(response):
+            return VideoEvent(**about, video=video)
+        case "latents" if (latents := _latents(response)) is not None:
+            return LatentsEvent(**about, latents=latents)
         case "transcript":
             return msgspec.convert(event, TranscriptEvent)
         case "done":
@@ -60,13 +78,21 @@ def to_event(response: Response) -> Event | None:
 
 
 def to_reply(responses: Iterable[Response]) -> Reply:
-    response = _find("done", responses)
+    choices = sorted(map(_choice, _find("done", responses)), key=lambda choice: choice.index)
+    return replace(choices[0], choices=tuple(choices))
+
+
+def _choice(response: Response) -> Reply:
     done = msgspec.convert(response.event, DoneEvent)
     return Reply(
         request_id=done.request_id,
+        index=done.index,
         text=_text(response),
         audio=_audio(response),
         transcript=response.event.get("transcript"),
+        image=_image(response),
+        video=_video(response),
+        latents=_latents(response),
         finish_reason=done.finish_reason,
         usage=done.usage,
         stages=done.stages,
@@ -74,17 +100,16 @@ def to_reply(responses: Iterable[Response]) -> Reply:
 
 
 def to_description(responses: Iterable[Response]) -> Description:
-    return msgspec.convert(_find("description", responses).event, Description)
+    return msgspec.convert(_find("description", responses)[0].event, Description)
 
 
 def cut_short() -> _errors.OmniError:
     return _errors.UnreachableError("the server ended the stream before the reply was complete")
 
 
-def _find(event_type: str, responses: Iterable[Response]) -> Response:
-    for response in responses:
-        if response.event["type"] == event_type:
-            return response
+def _find(event_type: str, responses: Iterable[Response]) -> list[Response]:
+    if found := [response for response in responses if response.event["type"] == event_type]:
+        return found
     raise cut_short()
 
 
@@ -97,3 +122,27 @@ def _audio(response: Response) -> Audio | None:
         return None
     samples = np.frombuffer(raw, "<f4").astype(np.float32)  # a copy, which the caller may write to
     return Audio(samples, response.event["sample_rate"], response.event["channels"])
+
+
+def _image(response: Response) -> Image | None:
+    if not (data := _file(response, "image_output")):
+        return None
+    width, height = struct.unpack_from(">II", data, 16)  # a PNG's header
+    return Image(data=data, width=width, height=height)
+
+
+def _video(response: Response) -> Video | None:
+    if not (data := _file(response, "video_output")):
+        return None
+    return Video(data=data, **{name: response.event[name] for name in ("width", "height", "frames", "fps")})
+
+
+def _latents(response: Response) -> NDArray[np.float32] | None:
+    if not (raw := response.tensors.get("latents_output")):
+        return None
+    return np.frombuffer(raw, "<f4").astype(np.float32).reshape(response.event["shape"])
+
+
+def _file(response: Response, name: str) -> bytes:
+    data = response.tensors.get(name, b"")[_LENGTH_PREFIX:]
+    return base64.b64decode(data.partition(b",")[2]) if data.startswith(b"data:") else data

@@ -1,9 +1,13 @@
 """What a call gives back. Fields are keyword-only, so that more can be added."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from triton_omni_client._audio import Audio
+from triton_omni_client._pictures import Image, Video
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,8 +58,34 @@ class TranscriptEvent(Event):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ProgressEvent(Event):
+    """Denoising step `step` of `steps` is done."""
+
+    step: int
+    steps: int
+    preview: Image | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageEvent(Event):
+    image: Image
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VideoEvent(Event):
+    video: Video
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentsEvent(Event):
+    """The last step's latents, shaped as the model's Diffusers pipeline gives them."""
+
+    latents: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class DoneEvent(Event):
-    """The end of the reply."""
+    """The end of one choice of the reply."""
 
     finish_reason: str
     usage: Usage
@@ -64,15 +94,25 @@ class DoneEvent(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
-    """A whole reply."""
+    """A whole reply. With `n` above 1, its fields are the first choice's, and `choices` has each one."""
 
     request_id: str
+    index: int
     text: str
     audio: Audio | None  # None when nothing was spoken
     transcript: str | None  # None unless it was asked for
+    image: Image | None
+    video: Video | None
+    latents: NDArray[np.float32] | None
     finish_reason: str
     usage: Usage
     stages: dict[str, StageMetrics]
+    choices: tuple["Reply", ...] = field(default=(), repr=False)
+
+    @property
+    def images(self) -> list[Image]:
+        """Of all choices."""
+        return [choice.image for choice in self.choices or [self] if choice.image]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +124,7 @@ class Description:
     inputs: list[str]
     modalities: list[str]
     voices: list[str]
+    adapters: list[str]
     sample_rate: int | None = None  # None for a pipeline that does not speak
     limits: dict[str, dict[str, Any]]
     stages: dict[str, dict[str, Any]]

@@ -13,3 +13,14 @@ stages:
     kind: qwen3_omni.code2wav
     from: talker
     gpus: [1]
+  image_thinker:
+    kind: z_image.thinker
+    from: thinker
+    model: Tongyi-MAI/Z-Image-Turbo
+    gpus: [1]
+  diffusion:
+    kind: z_image.diffusion
+    from: image_thinker
+    model: Tongyi-MAI/Z-Image-Turbo
+    gpus: [1]
+    defaults: {num_inference_steps: 9, guidance_scale: 0}

@@ -84,6 +84,12 @@ def test_bench_prints_a_row_for_each_concurrency(omni_server, capsys):
     assert [row.split()[:3] for row in throughput.splitlines()[1:]] == [["1", "3", "0"], ["2", "3", "0"]]
 
 
+def test_a_pipeline_that_writes_no_text_is_measured_on_its_pictures(drawing_server, capsys):
+    options = ["--concurrency=2", "--requests=2", '--sampling-parameters={"num_inference_steps": 2}']
+    assert bench.run(parse("--url", drawing_server.url, "--name=diffusers", *options)) == 0
+    assert capsys.readouterr().out.splitlines()[0].strip() == "whole reply (s)"
+
+
 def test_failures_are_counted_and_named_and_fail_the_command(omni_server, capsys):
     options = ["--concurrency", "2", "--requests", "4", "--modalities", "text", "--max-tokens", "2"]
     assert bench.run(parse("--url", omni_server.url, *options, "--prompt", "Hi", "--prompt", "\udcff")) == 1

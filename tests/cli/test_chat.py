@@ -4,8 +4,10 @@ import subprocess
 import sys
 import wave
 
+import numpy as np
 import pytest
 
+from tests.drawing import distance
 from tests.servers import COMMAND
 from triton_omni.cli import chat
 from triton_omni.cli.reply import print_timings, printable, show_reply
@@ -55,6 +57,22 @@ def test_a_recording_is_answered_and_its_transcript_shown(voice_server, tmp_path
     assert "capital" in printed.err.partition("Heard: ")[2].lower()
 
 
+def test_a_picture_is_drawn_under_a_progress_bar(drawing_server, tmp_path, capsys):
+    files = ["--out", tmp_path / "a.png", "--out", tmp_path / "a.npy"]
+    options = ["--size=64x32", "--steps=3", "--negative-prompt=blur", "--lora=ink=0.5", "--seed=1"]
+    assert run_chat(drawing_server.url, "A cat", "--name=qwen_image", *files, *options) == 0
+    printed = capsys.readouterr()
+    assert (printed.out, "3/3" in printed.err) == ("", True)
+    asked = {"width": 64, "height": 32, "num_inference_steps": 3, "negative_prompt": "blur"}
+    asked["loras"] = [{"name": "ink", "scale": 0.5}]
+    with OmniClient(drawing_server.url, model="qwen_image") as client:
+        reply = client.generate("A cat", modalities=["image", "latents"], seed=1, stages={"diffusion": asked})
+    assert distance((tmp_path / "a.png").read_bytes(), reply.image) == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), reply.latents)
+    with pytest.raises(SetupError, match=r"writes no text; .* --out reply\.png"):
+        run_chat(drawing_server.url, "A cat", "--name=z_image")
+
+
 def test_a_piped_conversation_keeps_its_history_and_outlives_a_failed_turn(voice_server):
     turns = ["My name is Zelda.", "What is my name?"]
     history = []
@@ -80,6 +98,8 @@ def test_a_piped_conversation_keeps_its_history_and_outlives_a_failed_turn(voice
         (["--out", "reply.mp3"], r"use \.wav"),
         (["--out", "missing/reply.wav"], "cannot write in missing"),
         (["--out", "folder.wav"], "is a folder"),
+        (["--out", "a.wav", "--out", "b.wav"], "a.wav already takes the audio"),
+        (["--steps", "4"], "is for a diffusion stage; this pipeline has none"),
         (["--voice", "ethan"], "add --out"),
         (["--voice", "nobody", "--out", "reply.wav"], "unknown voice 'nobody'"),
     ],
@@ -97,19 +117,19 @@ def test_options_that_cannot_work_are_refused_before_the_request(
 
 def test_a_models_text_cannot_steer_the_terminal(capsys):
     pieces = ["[bold]a\x1b", "[2J\x1b]0;title\x07", "\x9b1m\r\b\tb\n你好"]
-    shown = show_reply(text_events(*pieces), None)
+    shown = show_reply(text_events(*pieces), {})
     assert capsys.readouterr().out == "[bold]a[2J]0;title1m\tb\n你好\n"
     assert shown.text == "".join(pieces)
 
 
 def test_text_that_the_terminal_cannot_encode_is_replaced(monkeypatch):
     monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
-    show_reply(text_events("hi 🙂"), None)
+    show_reply(text_events("hi 🙂"), {})
     assert stdout.buffer.getvalue() == b"hi ?\n"
 
 
 def test_a_silent_reply_says_so_and_writes_no_file(tmp_path, capsys):
-    show_reply(text_events("🙂"), tmp_path / "reply.wav")
+    show_reply(text_events("🙂"), {"audio": tmp_path / "reply.wav"})
     assert "Nothing was spoken" in capsys.readouterr().err
     assert not (tmp_path / "reply.wav").exists()
 
@@ -118,7 +138,7 @@ def test_timings_name_each_stage(omni_server, capsys):
     with OmniClient(omni_server.url) as client:
         talker = {"max_tokens": 4, "ignore_eos": True}
         events = client.stream("Hi", modalities=["text", "audio"], max_tokens=6, stages={"talker": talker})
-        print_timings(show_reply(events, None))
+        print_timings(show_reply(events, {}))
     printed = capsys.readouterr().err
     assert "first audio" in printed
     assert {line.split()[0] for line in printed.splitlines()[-3:]} == {"thinker", "talker", "code2wav"}

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.drawing import pixels
 from tests.servers import port_flags, run, serve
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton.binary import find_binary
@@ -96,14 +97,14 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_omni, tmp_path, nu
     assert "thinker is ready" in server.output.read_text()
 
 
-def test_demo_shows_the_text_saves_the_speech_and_prints_the_timings(tmp_path):
-    result = run("demo", "qwen3-omni", "--tiny", "--device=cpu", cwd=tmp_path)
+def test_demo_shows_the_text_saves_the_speech_and_the_picture_and_prints_the_timings(tmp_path):
+    result = run("demo", "any-to-any", "--tiny", "--device=cpu", cwd=tmp_path)
     assert result.returncode == 0
     assert result.stdout.strip()
-    assert "noise" in result.stderr
-    assert "first audio" in result.stderr
+    assert all(said in result.stderr for said in ("noise", "8/8", "first audio", "image_thinker"))
     with wave.open(str(tmp_path / "reply.wav")) as saved:
         assert (saved.getframerate(), saved.getnframes() > 0) == (24000, True)
+    assert pixels((tmp_path / "reply.png").read_bytes()).shape == (128, 128, 3)
 
 
 def test_after_download_a_pipeline_needs_no_network():

@@ -79,6 +79,29 @@ def test_a_setting_that_cannot_work_is_refused_with_the_cause(read, setting, cau
         read(FILE, setting)
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("diffusion.from=thinker", "trained on the spans of the z_image.thinker"),
+        ("diffusion.ofload=layerwise", "unknown key 'ofload'; did you mean 'offload'"),
+        ("diffusion.shards=2", "shards needs `offload: layerwise`"),
+        ("diffusion.cache={type: tea}", "diffusion: cache.type"),
+        ("diffusion.max_images=2", "unknown key 'max_images'"),
+        ("talker.loras={ink: a/b}", "talker: unknown key 'loras'"),
+    ],
+)
+def test_a_diffusion_setting_that_cannot_work_is_refused(setting, cause):
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        read_pipeline("any-to-any", catalog(), None, [setting])
+
+
+def test_offload_over_several_gpus_has_a_shard_on_each():
+    settings = ["diffusion.gpus=[1, 2]", "diffusion.offload=layerwise"]
+    pipeline = read_pipeline("qwen-image", catalog(), None, settings)
+    check_machine(pipeline, [24, 24, 24])
+    assert pipeline.stages["diffusion"].options["shards"] == 2
+
+
 def test_model_changes_only_the_stages_that_name_none():
     pipeline = read_pipeline("voice", catalog(), "Qwen/Qwen3-0.6B")
     assert pipeline.model_of("thinker") == "Qwen/Qwen3-0.6B"

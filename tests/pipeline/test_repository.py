@@ -28,7 +28,7 @@ def groups(folder):
 
 
 def test_the_checked_in_repository_is_what_build_writes(tmp_path):
-    assert build(tmp_path, "qwen3-omni") == 0
+    assert build(tmp_path, "any-to-any") == 0
     assert files(tmp_path) == files(ROOT / "model_repository")
 
 
@@ -54,6 +54,17 @@ def test_the_stored_pipeline_reads_back_whole_and_holds_no_secret(tmp_path, monk
     assert stored.read_text().startswith("format: 1\n")
     assert read_pipeline(stored, catalog()) == read_pipeline("voice", catalog(), None, settings)
     assert "a-secret" not in "".join(files(tmp_path).values())
+
+
+def test_a_kinds_own_keys_are_stored_too(tmp_path):
+    settings = [
+        "diffusion.loras.ink=./ink.safetensors",
+        "diffusion.cache={type: first_block, threshold: 0.1}",
+    ]
+    build(tmp_path, "diffusers", *(f"--set={setting}" for setting in settings))
+    stored = read_pipeline(tmp_path / "omni" / "pipeline.yaml", catalog())
+    assert stored == read_pipeline("diffusers", catalog(), None, settings)
+    assert stored.stages["diffusion"].options["cache"]["threshold"] == 0.1
 
 
 def test_building_again_replaces_only_its_own_models(tmp_path):

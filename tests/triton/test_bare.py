@@ -3,8 +3,7 @@
 import pytest
 from tritonclient.grpc import InferenceServerClient
 
-from tests.servers import eventually, run, running, stubs
-from triton_omni.triton.binary import find_binary
+from tests.servers import bare, eventually, stubs
 from triton_omni_client import OmniClient, StageUnavailableError
 
 SHORT = {"modalities": ["text", "audio"], "max_tokens": 8, "stages": {"talker": {"max_tokens": 20}}}
@@ -19,15 +18,8 @@ def server(tmp_path_factory):
         "  brain: {kind: chat.thinker, from: ears, defaults: {max_tokens: 9, ignore_eos: true}}\n"
         "  mouth: {kind: piper.talker, from: brain}\n"
     )
-    for pipeline in (["qwen3-omni", "--set=code2wav.replicas=2"], [folder / "desk.yaml"]):
-        assert run("build", *pipeline, "--tiny", "--device=cpu", "--out", folder / "built").returncode == 0
-    moved = (folder / "built").rename(folder / "moved")
-    binary = find_binary(folder)
-    flags = [
-        f"--model-repository={moved}",
-        *(f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")),
-    ]
-    with running([*binary.command, *flags, "--exit-timeout-secs=3"], folder, binary.environment) as server:
+    pipelines = ["qwen3-omni", "--tiny", "--set=code2wav.replicas=2"], [folder / "desk.yaml", "--tiny"]
+    with bare(folder, *pipelines) as server:
         yield server
 
 

@@ -24,7 +24,7 @@ PROMPTS = (
 # Not among those that are measured, so that no cache holds one of them beforehand.
 _WARM_UP_PROMPT = "Say hello, and tell me what you can do."
 _DEFAULT_MAX_TOKENS = 80
-_ARGUMENTS_OF_STREAM = {"self", "text", "messages", "audio", "modalities", "timeout"}
+_ARGUMENTS_OF_STREAM = {"self", "text", "messages", "audio", "image", "mask", "modalities", "timeout"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--requests", type=_count, metavar="N", help="at each concurrency (2 for each user, and at least 8)"
     )
     parser.add_argument(
-        "--modalities", type=_names, metavar="A,B", help="what to ask for (text, and audio if there is any)"
+        "--modalities",
+        type=_names,
+        metavar="A,B",
+        help="what to ask for (text and audio, or else an image or video)",
     )
     parser.add_argument(
         "--prompt", action="append", metavar="TEXT", help="in place of the built-in ones; may be repeated"
@@ -61,13 +64,17 @@ def run(args: argparse.Namespace) -> int:
     most = max(args.concurrency)
     if args.requests and args.requests < most:
         raise SetupError(f"--requests {args.requests} cannot keep {most} users busy; give at least {most}")
-    options = {"max_tokens": _DEFAULT_MAX_TOKENS, **args.sampling_parameters}
+    options = dict(args.sampling_parameters)
     if args.max_tokens:
         options["max_tokens"] = args.max_tokens
 
     with OmniClient(args.url, model=args.name) as client:
         offered = client.describe().modalities
-        options["modalities"] = args.modalities or [name for name in ("text", "audio") if name in offered]
+        options["modalities"] = (
+            args.modalities or [m for m in ("text", "audio") if m in offered] or offered[:1]
+        )
+        if "text" in offered:
+            options.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         note("Warming up...")
         # Bad options end the command here, and not after a whole run of failures.
         for _ in client.stream(_WARM_UP_PROMPT, **options):

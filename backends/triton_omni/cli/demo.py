@@ -1,4 +1,4 @@
-"""Start a pipeline, ask it one question, save its speech, and stop."""
+"""Start a pipeline, ask it one question, save what it makes, and stop."""
 
 import argparse
 from pathlib import Path
@@ -6,31 +6,47 @@ from typing import Any
 
 from triton_omni.cli.launch import launched
 from triton_omni.cli.options import add_pipeline_arguments
-from triton_omni.cli.reply import modalities_for, note, print_timings, show_reply
+from triton_omni.cli.outputs import SUFFIXES, diffusion_stage, files_by_modality, modalities_for
+from triton_omni.cli.reply import note, print_timings, show_reply
 from triton_omni.triton.server import Address
 from triton_omni_client import OmniClient
 
 _QUESTION = "What is the capital of France, and what is it famous for?"
+_SCENE = "a lighthouse on a cliff at dusk"
+_TINY_DRAWING = {"height": 128, "width": 128, "num_inference_steps": 8}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pipeline_arguments(parser)
-    parser.add_argument("--text", default=_QUESTION, help="the question")
+    parser.add_argument("--text", help="the question, or what to draw")
     parser.add_argument(
-        "--out", type=Path, default=Path("reply.wav"), metavar="FILE", help="default: %(default)s"
+        "--out",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="may be repeated; by default each of reply.wav, reply.png and reply.mp4 that it can make",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    wanted = modalities_for(args.out)
+    files = files_by_modality(args.out)
     with (
         launched(args, Address.unused()) as (pipeline, server),
         OmniClient(f"{server.address.host}:{server.address.grpc_port}", model=pipeline.name) as client,
     ):
-        offered = client.describe().modalities
-        modalities = [modality for modality in wanted if modality in offered]
-        sampling: dict[str, Any] = {"max_tokens": 16, "seed": 0} if args.tiny else {"max_tokens": 256}
-        note(f"\n> {args.text}\n")
-        events = client.stream(args.text, modalities=modalities, **sampling)
-        print_timings(show_reply(events, args.out if "audio" in modalities else None))
+        description = client.describe()
+        offered = [name for name in ("audio", "image", "video") if name in description.modalities]
+        files = files or files_by_modality(Path(f"reply{SUFFIXES[name]}") for name in offered)
+        modalities = modalities_for(files, description)
+        sampling: dict[str, Any] = {"seed": 0} if args.tiny else {}
+        text = _SCENE
+        if "text" in modalities:
+            sampling["max_tokens"] = 16 if args.tiny else 256
+            text = f"Describe {_SCENE}, in two sentences." if files.keys() - {"audio"} else _QUESTION
+        if args.tiny and (drawer := diffusion_stage(description)):
+            sampling["stages"] = {drawer: _TINY_DRAWING}
+        text = args.text or text
+        note(f"\n> {text}\n")
+        print_timings(show_reply(client.stream(text, modalities=modalities, **sampling), files))
     return 0

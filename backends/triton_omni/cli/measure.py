@@ -69,6 +69,10 @@ class Report:
         return percentiles(sample.real_time_factor for sample in self.samples)
 
     @property
+    def total(self) -> Percentiles | None:
+        return percentiles(sample.total for sample in self.samples)
+
+    @property
     def stalls(self) -> list[float]:
         """The length of every stall of every request."""
         return [stall for sample in self.samples for stall in find_stalls(sample.chunks)]

@@ -39,17 +39,21 @@ def chosen_pipeline(args: argparse.Namespace) -> Pipeline:
 
 
 def require_server() -> None:
-    if not all(find_spec(name) for name in ("torch", "transformers")):
+    if not all(find_spec(name) for name in ("torch", "transformers", "diffusers")):
         raise SetupError("this needs the server's packages; install with the extras `[embedded,voice]`")
 
 
 def fetch_models(pipeline: Pipeline) -> None:
     """The hub's client shows the progress of whatever is not in its cache."""
     require_server()
+    from triton_omni.engines.hub import fetch_adapter
+
     kinds = catalog()
     for name, stage in pipeline.stages.items():
         note(f"{name}: {pipeline.model_of(name)}")
         try:
             kinds[stage.kind].fetch(pipeline.model_of(name))
+            for source in stage.options.get("loras", {}).values():
+                fetch_adapter(source)
         except SetupError as error:
             raise SetupError(f"{name}: {error}") from error

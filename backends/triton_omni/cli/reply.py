@@ -1,20 +1,35 @@
 """Show a streamed reply in the terminal: its text on stdout, all else on stderr."""
 
-import os
 import re
 import sys
-import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from triton_omni.protocol.errors import SetupError
-from triton_omni_client import Audio, AudioEvent, DoneEvent, Event, TextEvent, TranscriptEvent
+from triton_omni_client import (
+    Audio,
+    AudioEvent,
+    DoneEvent,
+    Event,
+    Image,
+    ImageEvent,
+    LatentsEvent,
+    ProgressEvent,
+    TextEvent,
+    TranscriptEvent,
+    Video,
+    VideoEvent,
+)
 
-_MODALITY_OF_SUFFIX = {".wav": "audio"}
+_Media: TypeAlias = Audio | Image | Video | NDArray[np.float32]
 # Every escape sequence starts with one of these, so none survives, however it is split between events.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,64 +46,94 @@ class ShownReply:
     total: float
 
 
-def modalities_for(out: Path | None) -> list[str]:
-    """What to ask for to fill `out`. Refuses a file that could not be saved, before any work is spent."""
-    if out is None:
-        return ["text"]
-    modality = _MODALITY_OF_SUFFIX.get(out.suffix.lower())
-    if modality is None:
-        known = ", ".join(f"{suffix} for {name}" for suffix, name in _MODALITY_OF_SUFFIX.items())
-        raise SetupError(f"--out {out}: the suffix says what to make; use {known}")
-    if out.is_dir():
-        raise SetupError(f"--out {out}: that is a folder; name a file")
-    if out.exists():
-        if not os.access(out, os.W_OK):
-            raise SetupError(f"--out {out}: the file is read-only")
-    else:
-        try:
-            tempfile.TemporaryFile(dir=out.parent).close()
-        except OSError as error:
-            raise SetupError(f"--out {out}: cannot write in {out.parent} ({error.strerror})") from None
-    return ["text", modality]
-
-
-def show_reply(events: Iterable[Event], out: Path | None) -> ShownReply:
-    """Print the text as it comes, and save the speech to `out`."""
+def show_reply(events: Iterable[Event], files: Mapping[str, Path]) -> ShownReply:
+    """Print the text as it comes, show the denoising as a bar, and save each modality to its file."""
     start = time.perf_counter()
     pieces: list[str] = []
     chunks: list[Audio] = []
+    made: dict[str, _Media] = {}
     done = first_text = first_audio = None
-    line_is_open = False
-    try:
+    with closing(_Screen()) as screen:
         for event in events:
             now = time.perf_counter() - start
             match event:
                 case TextEvent(text=text) if text:
                     first_text = first_text or now
                     pieces.append(text)
-                    line_is_open = not text.endswith("\n")
-                    print(printable(text), end="", flush=True)
+                    screen.write(text)
                 case AudioEvent(audio=chunk):
                     first_audio = first_audio or now
                     chunks.append(chunk)
+                case ProgressEvent():
+                    screen.advance(event.step, event.steps)
+                case ImageEvent():
+                    made["image"] = event.image
+                case VideoEvent():
+                    made["video"] = event.video
+                case LatentsEvent():
+                    made["latents"] = event.latents
                 case TranscriptEvent(text=text):
                     note(f"Heard: {text}")
                 case DoneEvent():
                     done = event
-    finally:
-        if line_is_open:  # also before an error's message
-            print(flush=True)
     total = time.perf_counter() - start
 
-    audio = _join(chunks)
+    if audio := _join(chunks):
+        made["audio"] = audio
     if done and (cut := [name for name, stage in done.stages.items() if stage.finish_reason == "length"]):
         note(f"Cut short at the length limit of: {', '.join(cut)}.")
-    if out and audio:
-        audio.save(out)
-        note(f"Saved {audio.duration:.1f} s of audio to {out}.")
-    elif out:
-        note(f"Nothing was spoken, so {out} was not written.")
+    for modality, path in files.items():
+        if modality in made:
+            note(f"Saved {_save(made[modality], path)} to {path}.")
+        else:
+            note(f"Nothing was {'spoken' if modality == 'audio' else 'drawn'}, so {path} was not written.")
     return ShownReply("".join(pieces), audio, done, first_text, first_audio, total)
+
+
+class _Screen:
+    """The reply's open line of text, or the bar under it."""
+
+    def __init__(self) -> None:
+        self._line_is_open = False
+        self._bar: Progress | None = None
+
+    def write(self, text: str) -> None:
+        self._line_is_open = not text.endswith("\n")
+        print(printable(text), end="", flush=True)
+
+    def advance(self, step: int, steps: int) -> None:
+        if self._bar is None:
+            self.close()
+            columns = (
+                "Denoising",
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeRemainingColumn(elapsed_when_finished=True),
+            )
+            self._bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+            self._bar.add_task("", total=steps)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=step, total=steps)
+
+    def close(self) -> None:
+        if self._line_is_open:  # also before an error's message
+            self._line_is_open = False
+            print(flush=True)
+        if self._bar:
+            self._bar.stop()
+
+
+def _save(media: _Media, path: Path) -> str:
+    """Says what it was."""
+    if isinstance(media, np.ndarray):
+        with path.open("wb") as file:
+            np.save(file, media)
+        return f"latents of the shape {media.shape}"
+    media.save(path)
+    if isinstance(media, Audio):
+        return f"{media.duration:.1f} s of audio"
+    what = f"{media.frames} frames" if isinstance(media, Video) else "an image"
+    return f"{what} of {media.width} × {media.height}"
 
 
 def print_timings(shown: ShownReply) -> None:

@@ -17,17 +17,22 @@ def format_reports(reports: Sequence[Report]) -> str:
 
 
 def _latency(reports: Sequence[Report], spoken: bool) -> list[str]:
-    titles = ["first text (ms)", "first audio (ms)", "real-time factor"] if spoken else ["first text (ms)"]
-    lines = [
-        " " * 5 + "".join(f"{title:>24}" for title in titles),
-        "users" + f"   {'p50':>7}{'p95':>7}{'p99':>7}" * len(titles),
+    columns = {}
+    if any(report.first_text for report in reports):
+        columns["first text (ms)"] = [_cells(report.first_text, 1000, 0) for report in reports]
+    if spoken:
+        columns["first audio (ms)"] = [_cells(report.first_audio, 1000, 0) for report in reports]
+        columns["real-time factor"] = [_cells(report.real_time_factor, 1, 2) for report in reports]
+    else:
+        columns["whole reply (s)"] = [_cells(report.total, 1, 2) for report in reports]
+    return [
+        " " * 5 + "".join(f"{title:>24}" for title in columns),
+        "users" + f"   {'p50':>7}{'p95':>7}{'p99':>7}" * len(columns),
+        *(
+            f"{report.concurrency:>5}" + "".join(row)
+            for report, *row in zip(reports, *columns.values(), strict=True)
+        ),
     ]
-    for report in reports:
-        groups = [_cells(report.first_text, 1000, 0)]
-        if spoken:
-            groups += [_cells(report.first_audio, 1000, 0), _cells(report.real_time_factor, 1, 2)]
-        lines.append(f"{report.concurrency:>5}" + "".join(groups))
-    return lines
 
 
 def _cells(values: Percentiles | None, scale: float, decimals: int) -> str:

@@ -13,6 +13,10 @@ def to_array(tensor: Tensor) -> Array:
     return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 
+def file_array(file: bytes) -> Array:
+    return Array("uint8", (len(file),), file)
+
+
 def to_tensor(array: Array) -> Tensor:
     dtype = getattr(torch, array.dtype)
     if not len(array.data):

@@ -27,11 +27,63 @@ def fetch_files(model: str, patterns: Sequence[str], complete: Callable[[Path], 
     try:
         return Path(snapshot_download(model, allow_patterns=list(patterns)))
     except Exception as error:
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise not_on_hub(model, error) from error
+
+
+def not_on_hub(model: str, error: Exception) -> SetupError:
+    cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+    return SetupError(
+        f"{model!r} is not a folder, and Hugging Face did not give it ({cause}); check the name and "
+        "the network, and set HF_TOKEN for a gated model"
+    )
+
+
+def fetch_components(model: str, class_names: Sequence[str], components: Sequence[str]) -> Path:
+    """A Diffusers pipeline's folder, with only these components."""
+
+    def whole(folder: Path) -> bool:
+        return all(_has_weights(folder / name) for name in components)
+
+    folder = fetch_files(model, _SMALL_FILES, whole)
+    try:
+        found = json.loads((folder / "model_index.json").read_bytes()).get("_class_name")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{model} is not a Diffusers pipeline: no readable model_index.json") from error
+    if found not in class_names:
         raise SetupError(
-            f"{model!r} is not a folder, and Hugging Face did not give it ({cause}); check the name and "
-            "the network, and set HF_TOKEN for a gated model"
-        ) from error
+            f"{model} is a {found}, and this stage runs a {class_names[0]}; try the preset `diffusers`"
+        )
+    folder = fetch_files(model, [f"{name}/*.safetensors" for name in components], whole)
+    if not whole(folder):
+        raise SetupError(f"{model} lacks the safetensors weights of its {' or '.join(components)}")
+    return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    if index := next(folder.glob("*.safetensors.index.json"), None):
+        return all(
+            (folder / name).is_file() for name in json.loads(index.read_bytes())["weight_map"].values()
+        )
+    return any(folder.glob("*.safetensors"))
+
+
+def fetch_adapter(source: str) -> Path:
+    """A LoRA's file, from a path, a folder or a Hugging Face id, which may go on with the file's name."""
+    if Path(source).is_absolute():
+        if Path(source).is_file():
+            return Path(source)
+        if not Path(source).exists():
+            raise SetupError(f"there is no file {source}")
+        model, pattern = source, "*.safetensors"
+    else:
+        parts = source.split("/")
+        model, pattern = "/".join(parts[:2]), "/".join(parts[2:]) or "*.safetensors"
+    files = sorted(fetch_files(model, [pattern], lambda folder: any(folder.glob(pattern))).glob(pattern))
+    if len(files) != 1:
+        raise SetupError(
+            f"{source} holds {len(files)} safetensors files; name one, as in {model}/NAME.safetensors"
+        )
+    return files[0]
 
 
 def fetch_checkpoint(model: str, model_types: Sequence[str], prefixes: tuple[str, ...] = ("",)) -> Path:

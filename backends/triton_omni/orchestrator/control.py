@@ -8,7 +8,13 @@ from typing import Any
 from triton_omni.orchestrator.flight import Replica
 from triton_omni.orchestrator.output import Client, Response
 from triton_omni.orchestrator.plan import Planner
-from triton_omni.orchestrator.request import MAX_AUDIO_BYTES, MAX_TEXT_BYTES, Received
+from triton_omni.orchestrator.request import (
+    MAX_AUDIO_BYTES,
+    MAX_CHOICES,
+    MAX_IMAGE_BYTES,
+    MAX_TEXT_BYTES,
+    Received,
+)
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, invalid
 from triton_omni.protocol.messages import Describe, Description, Failed, FromStage, StageInfo
@@ -59,20 +65,34 @@ class Survey:
     def _description(self) -> dict[str, Any]:
         pipeline = self._pipeline
         infos = {name: self._infos[name] for name in pipeline.stages}
-        request_limits = {"max_text_bytes": MAX_TEXT_BYTES, "max_audio_bytes": MAX_AUDIO_BYTES}
+        request_limits = {
+            "max_text_bytes": MAX_TEXT_BYTES,
+            "max_audio_bytes": MAX_AUDIO_BYTES,
+            "max_image_bytes": MAX_IMAGE_BYTES,
+            "max_n": MAX_CHOICES,
+        }
+        inputs = {
+            each
+            for name, info in infos.items()
+            for each in self._planner.inputs[name]
+            if info.inputs is None or each in info.inputs
+        }
+        gives = {m: name for m, name in self._planner.givers.items() if m in (infos[name].gives or [m])}
         return {
             "type": "description",
             "name": pipeline.name,
             "models": {name: pipeline.model_of(name) for name in infos},
-            "inputs": self._planner.inputs,
-            "modalities": list(self._planner.givers),
+            "inputs": [name for name in ("text", "audio", "image", "mask") if name in inputs],
+            "modalities": list(gives),
             "voices": [voice for info in infos.values() for voice in info.voices],
             "sample_rate": next((info.sample_rate for info in infos.values() if info.sample_rate), None),
-            "adapters": [],
+            "adapters": [adapter for info in infos.values() for adapter in info.adapters],
             "limits": {pipeline.name: request_limits} | {name: info.limits for name, info in infos.items()},
             "stages": {
                 name: {
                     "kind": pipeline.stages[name].kind,
+                    "from": pipeline.stages[name].source,
+                    "gives": [modality for modality, giver in gives.items() if giver == name],
                     "device": info.device,
                     "dtype": info.dtype,
                     "replicas": len(pipeline.stages[name].placement),

@@ -1,17 +1,30 @@
 """What a client receives."""
 
-from dataclasses import dataclass
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from triton_omni.orchestrator.request import Request
 from triton_omni.protocol.errors import RequestError
-from triton_omni.protocol.messages import Audio, Data, Text, Transcript
+from triton_omni.protocol.messages import (
+    Array,
+    Audio,
+    Data,
+    Image,
+    Latents,
+    Progress,
+    Text,
+    Transcript,
+    Video,
+    stream_of,
+)
 
 
 @dataclass(frozen=True)
 class Response:
     event: dict[str, Any]
-    text: str | None = None
-    audio: bytes | None = None  # float32 samples
+    outputs: Mapping[str, bytes] = field(default_factory=dict)  # by modality: UTF-8, float32 or a file
     final: bool = False
 
 
@@ -24,39 +37,59 @@ class Client(Protocol):
 
 
 class Output:
-    """Passes data on as events or, without streaming, gathers it for `done`."""
+    """Passes one choice's data on as events or, without streaming, gathers it for `done`."""
 
-    def __init__(self, client: Client, request_id: str, modalities: frozenset[str], stream: bool) -> None:
-        self.client = client
-        self._id, self._stream = request_id, stream
-        self._text: list[str] | None = [] if "text" in modalities and not stream else None
-        self._audio: list[bytes] = []
-        self._gathered: dict[str, Any] = {}  # fields for `done`
+    def __init__(self, client: Client, request_id: str, index: int, request: Request) -> None:
+        self._client, self._request = client, request
+        self._about = {"request_id": request_id, "index": index}
+        self._fields: dict[str, Any] = {}
+        self._pieces: dict[str, list[bytes]] = {}
+        if "text" in request.modalities and not request.stream:
+            self._pieces["text"] = []
         self.audio_seconds = 0.0
 
     def add(self, data: Data) -> None:
+        if isinstance(data, Audio):
+            self.audio_seconds += data.samples.shape[0] / (data.sample_rate * data.channels)
+        fields, outputs = self._shown(data)
+        if self._request.stream:
+            self._client.send(Response({"type": stream_of(data), **self._about, **fields}, outputs))
+            return
+        self._fields |= {"transcript": data.text} if isinstance(data, Transcript) else fields
+        for modality, piece in outputs.items():
+            self._pieces.setdefault(modality, []).append(piece)
+
+    def done(self, summary: Mapping[str, Any], final: bool) -> None:
+        outputs = {modality: b"".join(pieces) for modality, pieces in self._pieces.items()}
+        self._client.send(
+            Response({"type": "done", **self._about, **summary, **self._fields}, outputs, final)
+        )
+
+    def _shown(self, data: Data) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The event's own fields, and its tensors."""
         match data:
-            case Text() if self._text is not None:
-                self._text.append(data.text)
             case Text():
-                self.client.send(Response(self._event("text"), text=data.text))
-            case Transcript() if self._stream:
-                self.client.send(Response(self._event("transcript", text=data.text)))
+                return {}, {"text": data.text.encode()}
             case Transcript():
-                self._gathered["transcript"] = data.text
+                return {"text": data.text}, {}
             case Audio():
-                self.audio_seconds += data.samples.shape[0] / data.sample_rate
-                samples, form = bytes(data.samples.data), {"sample_rate": data.sample_rate, "channels": 1}
-                if self._stream:
-                    self.client.send(Response(self._event("audio", **form), audio=samples))
-                else:
-                    self._audio.append(samples)
-                    self._gathered |= form
+                form = {"sample_rate": data.sample_rate, "channels": data.channels}
+                return form, {"audio": bytes(data.samples.data)}
+            case Image():
+                return {"width": data.width, "height": data.height}, {
+                    "image": self._file(data.file, "image/png")
+                }
+            case Video():
+                shape = {"width": data.width, "height": data.height, "frames": data.frames, "fps": data.fps}
+                return shape, {"video": self._file(data.file, "video/mp4")}
+            case Latents():
+                return {"shape": data.values.shape}, {"latents": bytes(data.values.data)}
+            case Progress():
+                preview = {"image": self._file(data.preview, "image/png")} if data.preview else {}
+                return {"step": data.step, "steps": data.steps}, preview
+        raise TypeError(f"a {type(data).__name__} is not for a client")
 
-    def done(self, **summary: Any) -> None:
-        text = None if self._text is None else "".join(self._text)
-        event = self._event("done", **summary, **self._gathered)
-        self.client.send(Response(event, text, b"".join(self._audio) or None, final=True))
-
-    def _event(self, kind: str, **fields: Any) -> dict[str, Any]:
-        return {"type": kind, "request_id": self._id, "index": 0, **fields}
+    def _file(self, file: Array, media_type: str) -> bytes:
+        if self._request.data_urls:
+            return f"data:{media_type};base64,".encode() + base64.b64encode(file.data)
+        return bytes(file.data)

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from triton_omni.orchestrator.request import Options, Request
+from triton_omni.pipeline.checks import givers_of
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.kinds import Catalog
-from triton_omni.protocol.messages import MODALITIES
+from triton_omni.protocol.messages import MODALITIES, Struct
 from triton_omni.protocol.params import convert, unknown
 
 
@@ -22,22 +23,30 @@ class Task:
     takes: frozenset[str]  # what it reads of its source
     wants: frozenset[str] = frozenset()
     source: str | None = None
+    companion: str | None = None  # a second prompt, for the stage that it feeds
 
 
 class Planner:
     def __init__(self, pipeline: Pipeline, catalog: Catalog) -> None:
         self._stages = pipeline.stages
         self._kinds = {name: catalog[stage.kind] for name, stage in pipeline.stages.items()}
-        self.givers = {m: name for m in MODALITIES for name, kind in self._kinds.items() if m in kind.gives}
-        self.inputs = sorted(set().union(*(kind.inputs for kind in self._kinds.values())), reverse=True)
+        self.givers = {m: name for m in MODALITIES for name in givers_of(m, pipeline, catalog)}
+        # Flat keys are the thinker's. A pipeline that writes no text has them for its last stage.
+        self._main = self.givers.get("text", list(self._stages)[-1])
+        taken = {name for kind in self._kinds.values() if not kind.open_ended for name in kind.inputs}
+        self.inputs = {
+            name: kind.inputs - (taken - {"text"}) if kind.open_ended else kind.inputs
+            for name, kind in self._kinds.items()
+        }
 
     def plan(self, request: Request) -> dict[str, Task]:
         """In the pipeline's order. Stages that the modalities do not need are left out."""
         for name in request.stages:
             if name not in self._stages:
                 raise invalid(f"sampling_parameters: {unknown('stage', name, self._stages)}")
+        params = {name: self._params(name, request) for name in self._stages}
         tasks = {
-            name: Task(self._params(name, request), k.inputs, k.takes) for name, k in self._kinds.items()
+            name: Task(_plain(params[name]), self.inputs[name], k.takes) for name, k in self._kinds.items()
         }
         present = {"text", *(media.modality for media in request.media)}
 
@@ -45,6 +54,10 @@ class Planner:
             return not tasks[name].inputs or bool(tasks[name].inputs & present)
 
         for modality in request.modalities:
+            if modality in MODALITIES and modality not in self.givers:
+                raise invalid(
+                    f"modalities: this pipeline gives no {modality}; try {' or '.join(self.givers)}"
+                )
             if modality not in self.givers:
                 raise invalid(f"modalities: {unknown('modality', modality, self.givers)}")
             name = self.givers[modality]
@@ -56,17 +69,25 @@ class Planner:
             while (source := self._stages[name].source) and can_run(source):
                 tasks[name].source = source
                 tasks[source].wants |= tasks[name].takes
+                if (companion := self._kinds[name].companion(params[name])) is not None:
+                    tasks[source].companion = companion
                 name = source
         tasks = {name: task for name, task in tasks.items() if task.wants}
+        if not request.turns and not all(self._kinds[name].open_ended for name in tasks):
+            raise invalid("the request is empty; send text_input, messages or audio")
         for modality in present - {"text"}:
             if not any(modality in task.inputs for task in tasks.values()):
                 raise invalid(f"this pipeline takes no {modality} input")
         return tasks
 
-    def _params(self, name: str, request: Request) -> dict[str, Any]:
+    def _params(self, name: str, request: Request) -> Struct:
         kind = self._kinds[name]
         params = dict(self._stages[name].defaults)
-        flat = request.flat if name == self.givers.get("text", next(iter(self._stages))) else {}
+        flat = request.flat if name == self._main else {}
+        for key in flat.keys() - kind.params.__struct_fields__:
+            for owner, other in self._kinds.items():
+                if key in other.params.__struct_fields__ and flat[key] is not None:
+                    raise invalid(f"sampling_parameters: {key!r} belongs under stages.{owner}")
         for where, asked, also_known in (
             ("sampling_parameters", flat, Options.__struct_fields__),
             (f"sampling_parameters: stages.{name}", request.stages.get(name, {}), ()),
@@ -76,11 +97,11 @@ class Planner:
                 checked = convert(params, kind.params, also_known)
             except ValueError as error:
                 raise invalid(f"{where}: {error}") from None
-        try:
-            return msgspec.msgpack.decode(msgspec.msgpack.encode(checked))
-        except (
-            OverflowError,
-            RecursionError,
-            UnicodeError,
-        ) as error:  # the link would fail on it, with others
-            raise invalid(f"sampling_parameters: {error}") from None
+        return checked
+
+
+def _plain(params: Struct) -> dict[str, Any]:
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(params))
+    except (OverflowError, RecursionError, UnicodeError) as error:  # the link would fail on it, with others
+        raise invalid(f"sampling_parameters: {error}") from None

@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -15,7 +15,8 @@ from triton_omni.protocol.messages import Array, Media, Role, Struct, Turn
 from triton_omni.protocol.params import convert, unknown
 
 MAX_TEXT_BYTES = 2**20
-MAX_AUDIO_BYTES = 2**28
+MAX_AUDIO_BYTES = MAX_IMAGE_BYTES = 2**28
+MAX_CHOICES = 16
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -57,7 +58,8 @@ class Options(Struct, frozen=True):
     """The flat keys that concern the whole request."""
 
     seed: Annotated[int, msgspec.Meta(ge=-(2**63))] | None = None
-    n: int = 1
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
+    media_encoding: Literal["raw", "data_url"] = "raw"
     stream: bool = False
     exclude_input_in_output: bool = True  # Triton's vLLM clients send it; the prompt is never echoed
     stages: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
@@ -65,11 +67,13 @@ class Options(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Request:
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...]  # none if the request is empty
     media: tuple[Media, ...]
     modalities: frozenset[str]
     stream: bool
     seed: int
+    choices: int
+    data_urls: bool
     flat: Mapping[str, Any]  # for the thinker
     stages: Mapping[str, Mapping[str, Any]]
 
@@ -82,16 +86,18 @@ def parse_request(received: Received, system_prompt: str | None) -> Request:
         options = convert(own, Options)
     except ValueError as error:
         raise invalid(f"sampling_parameters: {error}") from None
-    if options.n != 1:
-        raise invalid(f"sampling_parameters: n is {options.n}, and only 1 is supported")
 
-    media = _audio(received.strings.get("audio", ()))
+    media = (
+        *_media(received, "audio", MAX_AUDIO_BYTES),
+        *_media(received, "image", MAX_IMAGE_BYTES),
+        *_media(received, "mask", MAX_IMAGE_BYTES),
+    )
     turns = [_turn(number, message) for number, message in enumerate(received.json("messages", list[Any]), 1)]
     if (text := received.text("text_input") or "").strip() or media:
         turns.append(Turn("user", text))
     if not media and not any(turn.text.strip() for turn in turns):
-        raise invalid("the request is empty; send text_input, messages or audio")
-    if system_prompt and turns[0].role != "system":
+        turns = []
+    if system_prompt and turns and turns[0].role != "system":
         turns.insert(0, Turn("system", system_prompt))
     return Request(
         tuple(turns),
@@ -99,6 +105,8 @@ def parse_request(received: Received, system_prompt: str | None) -> Request:
         frozenset(name.decode(errors="replace") for name in received.strings.get("modalities") or [b"text"]),
         options.stream if received.stream is None else received.stream,
         secrets.randbits(63) if options.seed is None else options.seed % 2**63,
+        options.n,
+        options.media_encoding == "data_url",
         keys,
         options.stages,
     )
@@ -120,11 +128,12 @@ def _turn(number: int, message: Any) -> Turn:
     return Turn(_ROLES[message["role"]], "".join(part["text"] for part in parts))
 
 
-def _audio(files: Sequence[bytes]) -> tuple[Media, ...]:
-    if (size := sum(map(len, files))) > MAX_AUDIO_BYTES:
-        raise RequestError(Status.TOO_LARGE, f"audio has {size} bytes; the limit is {MAX_AUDIO_BYTES}")
-    decoded = [_file(f"audio {number}", file) for number, file in enumerate(files, 1)]
-    return tuple(Media("audio", Array("uint8", (len(file),), file)) for file in decoded)
+def _media(received: Received, name: Literal["audio", "image", "mask"], limit: int) -> list[Media]:
+    files = received.strings.get(name, ())
+    if (size := sum(map(len, files))) > limit:
+        raise RequestError(Status.TOO_LARGE, f"{name} has {size} bytes; the limit is {limit}")
+    decoded = [_file(f"{name} {number}", file) for number, file in enumerate(files, 1)]
+    return [Media(name, Array("uint8", (len(file),), file)) for file in decoded]
 
 
 def _file(name: str, value: bytes) -> bytes:

@@ -48,7 +48,7 @@ class Router:
     def hear(self, stage: str, messages: Iterable[FromStage]) -> None:
         with self._lock:
             for message in messages:
-                if work := self._open.get(message.job):
+                if work := self._open.get(message.job.partition("/")[0]):
                     work.hear(stage, message)
                     if work.over:
                         del self._open[work.id]

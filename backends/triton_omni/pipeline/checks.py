@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from triton_omni.pipeline.spec import Pipeline, StageSpec
+from triton_omni.pipeline.spec import Pipeline, Replica, StageSpec
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import Catalog, Kind
 from triton_omni.protocol.messages import MODALITIES
@@ -40,8 +40,19 @@ def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
     if names.most_common(1)[0][1] > 1:
         raise ValueError(f"two Triton models would be named {names.most_common(1)[0][0]!r}; rename a stage")
     for modality in MODALITIES:
-        if len(givers := [name for name, s in stages.items() if modality in catalog[s.kind].gives]) > 1:
+        if len(givers := givers_of(modality, pipeline, catalog)) > 1:
             raise ValueError(f"{' and '.join(givers)} both give {modality}; a pipeline has one such stage")
+
+
+def givers_of(modality: str, pipeline: Pipeline, catalog: Catalog) -> list[str]:
+    """A stage does not give what it is fed, and an open-ended one gives only what no other does."""
+    kinds = {name: catalog[stage.kind] for name, stage in pipeline.stages.items()}
+    givers = [
+        name
+        for name, kind in kinds.items()
+        if modality in kind.gives and not (pipeline.stages[name].source and modality in kind.takes)
+    ]
+    return [name for name in givers if not kinds[name].open_ended] or givers
 
 
 def _check_source(pipeline: Pipeline, name: str, catalog: Catalog) -> None:
@@ -74,6 +85,8 @@ def _check_gpus(stage: StageSpec, kind: Kind) -> None:
         raise ValueError(f"replicas is {stage.replicas}, but gpus lists {len(placement)}")
     if any(len(set(gpus)) < len(gpus) for gpus in placement):
         raise ValueError("gpus names a GPU twice for one replica; write [[0], [0]] for two replicas on it")
+    if (shards := stage.options.get("shards")) and any(len(gpus) not in (0, shards) for gpus in placement):
+        raise ValueError(f"shards is {shards}, so each replica needs that many `gpus`")
     if any(placement) and not kind.uses_gpu:
         raise ValueError(f"a {stage.kind} runs on the CPU; leave out `gpus`")
 
@@ -99,9 +112,12 @@ def check_machine(pipeline: Pipeline, gpu_memory_gb: Sequence[float]) -> None:
                 "lower a gpu_memory_gb, or move a stage"
             )
     for replica in pipeline.replicas():
-        if len(replica.gpus) > 1:
-            raise SetupError(one_gpu_only(replica.stage))
+        check_spread(pipeline, replica)
 
 
-def one_gpu_only(stage: str) -> str:
-    return f"the native engine runs a replica on one GPU; try --set {stage}.gpus=[0]"
+def check_spread(pipeline: Pipeline, replica: Replica) -> None:
+    if len(replica.gpus) > 1 and "shards" not in pipeline.stages[replica.stage].options:
+        raise SetupError(
+            "the native engine runs a replica on one GPU, unless it is a diffusion stage with "
+            f"`offload: layerwise`; try --set {replica.stage}.gpus=[0]"
+        )

@@ -1,5 +1,6 @@
 """Reading and writing pipeline files."""
 
+import json
 import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from triton_omni.pipeline.checks import check_pipeline
 from triton_omni.pipeline.spec import FORMAT, Pipeline, StageSpec
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import Catalog
-from triton_omni.protocol.params import convert, unknown
+from triton_omni.protocol.params import NoParams, convert, unknown
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
 
@@ -62,6 +63,8 @@ def read_pipeline(
 def pipeline_text(pipeline: Pipeline) -> str:
     document = {"format": FORMAT, "name": pipeline.name} | msgspec.to_builtins(pipeline)
     document["stages"] = document.pop("stages")
+    for stage in document["stages"].values():
+        stage |= stage.pop("options", {})
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
 
 
@@ -82,11 +85,23 @@ def _mapping(value: Any, what: str, example: str) -> dict[str, Any]:
 
 
 def _with_folder(section: dict[str, Any], base: Path) -> dict[str, Any]:
-    """A model that looks like a path, or is one, is counted from `base`. Any other is a Hugging Face id."""
-    model = section.get("model")
-    if isinstance(model, str) and model and (model.startswith((".", "/", "~")) or (base / model).exists()):
-        return section | {"model": os.path.abspath(base / os.path.expanduser(model))}  # noqa: PTH100, PTH111
-    return dict(section)
+    section = dict(section)
+    if "model" in section:
+        section["model"] = _located(section["model"], base)
+    if isinstance(section.get("loras"), dict):
+        section["loras"] = {name: _located(source, base) for name, source in section["loras"].items()}
+    return section
+
+
+def _located(source: Any, base: Path) -> Any:
+    """What looks like a path, or is one, is counted from `base`. Anything else is a Hugging Face id."""
+    if (
+        isinstance(source, str)
+        and source
+        and (source.startswith((".", "/", "~")) or (base / source).exists())
+    ):
+        return os.path.abspath(base / os.path.expanduser(source))  # noqa: PTH100, PTH111
+    return source
 
 
 def _apply(setting: str, stages: dict[str, dict[str, Any]]) -> None:
@@ -101,20 +116,25 @@ def _apply(setting: str, stages: dict[str, dict[str, Any]]) -> None:
         section[key] = dict(_mapping(section.get(key, {}), f"--set {setting}: {key}", keys[-1]))
         section = section[key]
     try:
-        section |= (
-            _with_folder({"model": text}, Path.cwd()) if keys == ["model"] else {keys[-1]: _parse(text)}
-        )
+        section[keys[-1]] = text if keys == ["model"] else _parse(text)
     except ValueError as error:
         raise ValueError(f"--set {setting}: {error}") from None
+    stages[name] |= _with_folder({keys[0]: stages[name][keys[0]]}, Path.cwd())
 
 
 def _stage(name: str, values: dict[str, Any], catalog: Catalog) -> StageSpec:
     try:
-        stage = convert(values, StageSpec)
-        if stage.kind not in catalog:
+        common = set(StageSpec.__struct_encode_fields__) - {"options"}
+        own = {key: value for key, value in values.items() if key not in common}
+        if "kind" not in values:
+            convert(own, NoParams, common)  # it may be mistyped
+        stage = convert({key: value for key, value in values.items() if key in common}, StageSpec)
+        if (kind := catalog.get(stage.kind)) is None:
             raise ValueError(unknown("kind", stage.kind, catalog))
+        if own.get("offload") == "layerwise" and len(stage.placement[0]) > 1:
+            own.setdefault("shards", len(stage.placement[0]))
+        options = msgspec.to_builtins(convert(own, kind.options, common))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    if stage.gpus is None:
-        return msgspec.structs.replace(stage, gpus=[0] if catalog[stage.kind].uses_gpu else [])
-    return stage
+    gpus = stage.gpus if stage.gpus is not None else [0] if kind.uses_gpu else []
+    return msgspec.structs.replace(stage, gpus=gpus, options=json.loads(json.dumps(options)))

@@ -24,13 +24,22 @@ _OMNI_INPUTS = {
     "text_input": ("STRING", 1),
     "messages": ("STRING", 1),
     "audio": ("STRING", -1),
+    "image": ("STRING", -1),
+    "mask": ("STRING", 1),
     "modalities": ("STRING", -1),
     "sampling_parameters": ("STRING", 1),
     "stream": ("BOOL", 1),
     "control": ("STRING", 1),
     "exclude_input_in_output": ("BOOL", 1),
 }
-_OMNI_OUTPUTS = {"event": ("STRING", 1), "text_output": ("STRING", 1), "audio_output": ("FP32", -1)}
+_OMNI_OUTPUTS = {
+    "event": ("STRING", 1),
+    "text_output": ("STRING", 1),
+    "audio_output": ("FP32", -1),
+    "image_output": ("STRING", -1),
+    "video_output": ("STRING", 1),
+    "latents_output": ("FP32", -1),
+}
 _STAGE_INPUTS = {"message": ("UINT8", -1), "payload": ("UINT8", -1)}
 _STAGE_OUTPUTS = {"message_output": ("UINT8", -1), "payload_output": ("UINT8", -1)}
 

@@ -1,6 +1,6 @@
 """What a pipeline file says, and the Triton models that follow from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -29,6 +29,7 @@ class StageSpec(Struct, frozen=True):
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_batch_size: _Positive | None = None
     defaults: dict[str, Any] = msgspec.field(default_factory=dict)
+    options: dict[str, Any] = msgspec.field(default_factory=dict)  # the kind's own keys, flat in a file
 
     @property
     def placement(self) -> list[list[int]]:
@@ -63,15 +64,18 @@ class Pipeline(Struct, frozen=True):
     def model_of(self, stage: str) -> str:
         return self.stages[stage].model or self.model or ""
 
-    def config_of(self, stage: str, device: str) -> StageConfig:
+    def config_of(self, stage: str, gpus: Sequence[int]) -> StageConfig:
         spec = self.stages[stage]
         return StageConfig(
             self.model_of(stage),
-            device,
+            f"cuda:{gpus[0]}" if gpus else "cpu",
             spec.dtype,
             spec.max_batch_size,
             spec.max_model_len,
             spec.gpu_memory_gb,
+            tuple(gpus),
+            spec.options,
+            spec.defaults,
         )
 
     def changed(self, stage: str, **changes: Any) -> "Pipeline":

@@ -1,12 +1,13 @@
 """What a model family declares about each of its stages, without loading torch."""
 
 import pkgutil
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from triton_omni.protocol.messages import Struct
+from triton_omni.protocol.params import NoParams
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class StageConfig:
     max_batch_size: int | None = None
     max_model_len: int | None = None
     gpu_memory_gb: float | None = None
+    gpus: tuple[int, ...] = ()  # of which `device` is the first
+    options: dict[str, Any] = field(default_factory=dict)  # checked, and of the kind's own type
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,13 @@ class Kind:
     params: type[Struct]
     gives: frozenset[str]  # streams: modalities, and the names of span sequences
     takes: frozenset[str] = frozenset()  # streams of the stage that feeds it
-    inputs: frozenset[str] = frozenset()  # what it reads of the request: "text", "audio"
+    inputs: frozenset[str] = frozenset()  # what it reads of the request: "text", "audio", "image", "mask"
     trained_with: str | None = None  # the kind whose spans it reads, which must run the same model
     uses_gpu: bool = True
+    options: type[Struct] = NoParams  # its own keys in a pipeline file
+    # From its parameters, a second prompt that the stage that feeds it must encode too.
+    companion: Callable[[Any], str | None] = lambda _: None
+    open_ended: bool = False  # its model decides which of `inputs` and `gives` it has
 
     def function(self, name: str) -> Any:
         return pkgutil.resolve_name(f"{self.module}:{name}")

@@ -12,7 +12,8 @@ from triton_omni.protocol.errors import Status
 
 Role = Literal["system", "user", "assistant"]
 FinishReason = Literal["stop", "length", "abort"]
-MODALITIES = ("text", "audio", "transcript")  # the streams that a client can ask for
+# The streams that a client can ask for.
+MODALITIES = ("text", "audio", "transcript", "image", "video", "latents")
 
 
 class Array:
@@ -50,10 +51,37 @@ class Transcript(Message, frozen=True):
 
 
 class Audio(Message, frozen=True):
-    """The next chunk of speech."""
+    """The next chunk of sound."""
 
-    samples: Array  # float32 [samples], mono
+    samples: Array  # float32 [samples * channels], interleaved
     sample_rate: int
+    channels: int = 1
+
+
+class Image(Message, frozen=True):
+    file: Array  # uint8 [bytes]: PNG
+    width: int
+    height: int
+
+
+class Video(Message, frozen=True):
+    file: Array  # uint8 [bytes]: MP4
+    width: int
+    height: int
+    frames: int
+    fps: float
+
+
+class Latents(Message, frozen=True):
+    values: Array  # float32
+
+
+class Progress(Message, frozen=True):
+    """Denoising step `step` of `steps` is done."""
+
+    step: int
+    steps: int
+    preview: Array | None = None  # uint8 [bytes]: PNG
 
 
 class Span(Message, frozen=True):
@@ -66,7 +94,7 @@ class Span(Message, frozen=True):
     final: bool = False
 
 
-Data = Text | Transcript | Audio | Span
+Data = Text | Transcript | Audio | Image | Video | Latents | Progress | Span
 
 
 def stream_of(data: Data) -> str:
@@ -83,7 +111,7 @@ class Turn(Struct, frozen=True):
 
 
 class Media(Struct, frozen=True):
-    modality: Literal["audio"]
+    modality: Literal["audio", "image", "mask"]
     file: Array  # uint8 [bytes]: an encoded file
 
 
@@ -95,6 +123,12 @@ class Start(Message, frozen=True):
     fed: bool = False  # an earlier stage feeds this job, until `InputEnd`
     turns: tuple[Turn, ...] = ()
     media: tuple[Media, ...] = ()  # of the last turn
+    companion: str | None = None  # a second prompt, encoded beside the first for the stage that is fed
+
+    @property
+    def user_text(self) -> str:
+        """Of the user's last turn."""
+        return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
 
 
 class InputEnd(Message, frozen=True):
@@ -131,6 +165,10 @@ class StageInfo(Struct, frozen=True):
     voices: tuple[str, ...] = ()
     sample_rate: int | None = None
     limits: dict[str, int] = msgspec.field(default_factory=dict)
+    adapters: tuple[str, ...] = ()
+    # Of an open-ended kind: which of its kind's inputs and streams this model has.
+    inputs: frozenset[str] | None = None
+    gives: frozenset[str] | None = None
 
 
 class Description(Message, frozen=True):

@@ -47,8 +47,14 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 
 
 def convert(values: Mapping[str, Any], into: type[S], also_known: Iterable[str] = ()) -> S:
-    """Check users' keys and values against a struct. Numbers may be strings. Raises `ValueError`."""
+    """Check users' keys and values against a struct. Numbers may be strings. Raises `ValueError`.
+
+    A struct with a field `others` gathers in it the keys that it does not know, for its model to check.
+    """
     known = into.__struct_encode_fields__
+    if "others" in known:
+        others = {key: value for key, value in values.items() if key not in known or key == "others"}
+        values = {key: value for key, value in values.items() if key not in others} | {"others": others}
     for key in values:
         if key not in known:
             raise ValueError(unknown("key", key, [*known, *also_known]))

@@ -52,10 +52,11 @@ class _Client:
             self.sender.send(error_response(item), FINAL)
             return
         arrays = {"event": np.array([msgspec.json.encode(item.event)], object)}
-        if item.text is not None:
-            arrays["text_output"] = np.array([item.text.encode()], object)
-        if item.audio is not None:
-            arrays["audio_output"] = np.frombuffer(item.audio, np.float32)
+        for modality, data in item.outputs.items():
+            numbers = modality in ("audio", "latents")
+            arrays[f"{modality}_output"] = (
+                np.frombuffer(data, np.float32) if numbers else np.array([data], object)
+            )
         # Building an output that the client did not ask for crashes the stub of Triton 2.51.
         tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in self._outputs]
         self.closed = item.final

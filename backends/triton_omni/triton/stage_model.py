@@ -10,10 +10,10 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_omni.engines.worker import Worker
-from triton_omni.pipeline.checks import one_gpu_only
+from triton_omni.pipeline.checks import check_spread
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol import wire
-from triton_omni.protocol.errors import RequestError, SetupError
+from triton_omni.protocol.errors import RequestError
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.messages import FromStage
 from triton_omni.triton.stub import ANSWER, CALL, FINAL, error_response, native_path, to_packet, to_tensors
@@ -31,17 +31,21 @@ class _Caller:
 
 class StageModel:
     def __init__(self, pipeline: Pipeline, stage: str, catalog: Catalog, args: dict[str, str]) -> None:
+        gpus = [int(args["model_instance_device_id"])] if args["model_instance_kind"] == "GPU" else []
         if args["model_instance_kind"] == "MODEL":
-            raise SetupError(one_gpu_only(stage))
-        device = f"cuda:{args['model_instance_device_id']}" if args["model_instance_kind"] == "GPU" else "cpu"
-        config = pipeline.config_of(stage, device)
+            replica = next(each for each in pipeline.replicas() if each.name == args["model_name"])
+            check_spread(pipeline, replica)
+            gpus = replica.gpus
+        config = pipeline.config_of(stage, gpus)
         config = replace(config, model=native_path(config.model))
+        if loras := config.options.get("loras"):
+            config.options["loras"] = {name: native_path(source) for name, source in loras.items()}
         load = catalog[pipeline.stages[stage].kind].function("load")
         self._token = stage_token()
         self._changed = threading.Condition()
         self._callers: dict[str, _Caller] = defaultdict(_Caller)
         self._closed = False
-        self._worker = Worker(lambda: load(config), device, self._queue)
+        self._worker = Worker(lambda: load(config), config.device, self._queue)
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._sender.start()
 

@@ -17,24 +17,39 @@ from triton_omni.engines.weights import Weights
 MAX_TOKENS = 2048
 
 
-class LanguageModel:
-    """The decoder's `Head` for text."""
+def body_of(weights: Weights) -> Weights:
+    """The decoder stack's weights, which lie deeper in a model with a head, or with eyes."""
+    for body in (weights / "model" / "language_model", weights / "language_model", weights):
+        if "embed_tokens.weight" in body:
+            return body
+    return weights / "model"
 
-    draws = 1
 
-    def __init__(self, config: Any, weights: Weights, place: Placement, stop_tokens: frozenset[int]) -> None:
-        self.transformer = Transformer(config, weights / "model", place)
-        self._embeddings = place.put(weights["model.embed_tokens.weight"])
-        tied = "lm_head.weight" not in weights and getattr(config, "tie_word_embeddings", True)
-        self._output = Linear(self._embeddings if tied else weights["lm_head.weight"], None, place)
-        self.vocabulary = self._output.outputs
-        self.stop_tokens = frozenset(token for token in stop_tokens if token < self.vocabulary)
+class Encoder:
+    """From tokens to states."""
+
+    def __init__(self, config: Any, weights: Weights, place: Placement) -> None:
+        self.transformer = Transformer(config, body_of(weights), place)
+        self._embeddings = place.put(body_of(weights)["embed_tokens.weight"])
 
     def embed(self, ids: list[int]) -> Tensor:
         # Checked here, because on a GPU a bad index ends the process.
         if ids and max(ids) >= len(self._embeddings):
             raise ValueError(f"the tokenizer gave token {max(ids)}, which the model does not have")
         return self._embeddings[torch.tensor(ids, dtype=torch.long, device=self._embeddings.device)]
+
+
+class LanguageModel(Encoder):
+    """The decoder's `Head` for text."""
+
+    draws = 1
+
+    def __init__(self, config: Any, weights: Weights, place: Placement, stop_tokens: frozenset[int]) -> None:
+        super().__init__(config, weights, place)
+        tied = "lm_head.weight" not in weights and getattr(config, "tie_word_embeddings", True)
+        self._output = Linear(self._embeddings if tied else weights["lm_head.weight"], None, place)
+        self.vocabulary = self._output.outputs
+        self.stop_tokens = frozenset(token for token in stop_tokens if token < self.vocabulary)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._output(hidden).float()

@@ -37,17 +37,24 @@ class ChatTokenizer:
         if self._find_special.search(json.dumps(variables, ensure_ascii=False)):
             raise invalid("chat_template_kwargs cannot hold special tokens")
         seam = secrets.token_hex(16)
-
-        def split(special: re.Match[str]) -> str:
-            return special[0][0] + seam + special[0][1:]
-
-        messages = [{"role": t.role, "content": self._find_special.sub(split, t.text)} for t in turns]
+        messages = [{"role": turn.role, "content": self._split_special(turn.text, seam)} for turn in turns]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception as error:
             raise invalid(f"the model's chat template refuses this conversation: {error}") from error
+        return self._ids(text, seam)
+
+    def encode_in(self, template: str, text: str) -> list[int]:
+        """The same, for a fixed template with `{}` for the text."""
+        seam = secrets.token_hex(16)
+        return self._ids(template.format(self._split_special(text, seam)), seam)
+
+    def _split_special(self, text: str, seam: str) -> str:
+        return self._find_special.sub(lambda special: special[0][0] + seam + special[0][1:], text)
+
+    def _ids(self, text: str, seam: str) -> list[int]:
         if seam not in text:
             return self._tokenizer.encode(text, add_special_tokens=False)
         ids = []

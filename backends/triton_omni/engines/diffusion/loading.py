@@ -1,0 +1,65 @@
+"""A Diffusers pipeline's files, and the pipeline in host memory."""
+
+import json
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import safe_open
+
+from triton_omni.protocol.errors import SetupError
+
+INDEX = "model_index.json"
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    try:
+        return json.loads((folder / INDEX).read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{folder} is not a Diffusers pipeline: no readable {INDEX} ({error})") from error
+
+
+def is_denoiser(component: str) -> bool:
+    return component.startswith(("transformer", "unet"))
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    """That of the denoiser's largest tensor; some keep their norms finer."""
+    files = [file for file in sorted(folder.glob("*/*.safetensors")) if is_denoiser(file.parent.name)]
+    if not files:
+        return torch.float32
+    with safe_open(files[0], framework="pt") as file:
+        tensors = map(file.get_slice, file.keys())
+        largest = max(tensors, key=lambda tensor: torch.Size(tensor.get_shape()).numel())
+        return _DTYPES.get(largest.get_dtype(), torch.float32)
+
+
+def load_pipeline(folder: Path, dtype: torch.dtype, class_name: str | None, without: Sequence[str]) -> Any:
+    diffusers.utils.logging.set_verbosity_error()  # its warnings quote prompts
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    index = read_index(folder)
+    name = class_name or index.get("_class_name")
+    kind: Any = getattr(diffusers, str(name), None)
+    if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
+        raise SetupError(f"Diffusers {diffusers.__version__} has no pipeline {name!r}")
+    given = dict.fromkeys(without) | _still_processor(folder, index)
+    return kind.from_pretrained(folder, dtype=dtype, **given)
+
+
+def _still_processor(folder: Path, index: dict[str, Any]) -> dict[str, Any]:
+    """Qwen's processors load only with torchvision, which they need for video alone."""
+    library, name = index.get("processor") or ("", "")
+    if library != "transformers" or find_spec("torchvision"):
+        return {}
+    whole = getattr(transformers, name)
+    if not hasattr(whole, "get_attributes") or "video_processor" not in whole.get_attributes():
+        return {}
+    parts = [part for part in whole.get_attributes() if part != "video_processor"]
+    stills: Any = type(name, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    return {"processor": stills.from_pretrained(folder / "processor")}

@@ -1,0 +1,129 @@
+"""A pipeline's modules on their devices, with the stage's options applied."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch.nn import Module
+
+from triton_omni.engines.diffusion.adapters import Adapters
+from triton_omni.engines.diffusion.caches import StepCache
+from triton_omni.engines.diffusion.loading import is_denoiser, load_pipeline, stored_dtype
+from triton_omni.engines.diffusion.model import Call, Model, Output
+from triton_omni.engines.diffusion.offload import CacheBudget, offload_layerwise
+from triton_omni.engines.diffusion.shards import Followers, Group, forward
+from triton_omni.engines.placement import Placement
+from triton_omni.protocol.diffusion import DiffusionOptions, Lora
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a process needs to load its copy."""
+
+    folder: str
+    stage: StageConfig
+    class_name: str | None = None
+    without: tuple[str, ...] = ()  # components that are not loaded
+
+
+class Parts:
+    """With a `group`, this is a follower: it keeps only its shard, and calls `loaded` before it joins."""
+
+    def __init__(
+        self, source: Source, group: Group | None = None, loaded: Callable[[], None] = lambda: None
+    ) -> None:
+        stage, folder = source.stage, Path(source.folder)
+        shared = {
+            key: stage.options[key] for key in DiffusionOptions.__struct_fields__ if key in stage.options
+        }
+        self.options = options = msgspec.convert(shared, DiffusionOptions)
+        self.place = Placement.choose(stage, stored_dtype(folder))
+        self.max_batch = 1 if options.cache else stage.max_batch_size or 8
+        self._followers = None
+        if group is None and (options.shards or 1) > 1:
+            self._followers = Followers(source, options.shards or 1)  # they load while this one does
+            group = self._followers.group
+
+        self.pipeline = load_pipeline(folder, self.place.dtype, source.class_name, source.without)
+        self.adapters = Adapters(self.pipeline, options.loras)
+        modules = {name: part for name, part in self.pipeline.components.items() if isinstance(part, Module)}
+        self.denoisers = {name: module for name, module in modules.items() if is_denoiser(name)}
+        others = {name: module for name, module in modules.items() if name not in self.denoisers}
+        device = self.place.device
+        if options.offload == "none":
+            self.pipeline.to(device)
+        elif group is None:
+            offload_layerwise(modules, device)
+        elif self._followers:
+            offload_layerwise(others, device)
+            self._followers.wait_until_loaded()
+        else:
+            vars(self.pipeline).update(dict.fromkeys(others))
+            loaded()
+        if group:
+            group.join(self.denoisers, device)
+
+        self._cache = StepCache(self.denoisers.values(), options.cache) if options.cache else None
+        self._cache_state: dict[int, Any] = {}
+        if options.compile:
+            self._compile()
+        self._budget = None
+        if options.offload != "none" and device.type == "cuda":
+            self._budget = CacheBudget(torch.cuda, torch.cuda.get_device_properties(device).total_memory)
+
+    def select(self, loras: Sequence[Lora], cache_state: dict[int, Any]) -> None:
+        """Make the shared modules those of one run, or of a batch with its adapters."""
+        self.adapters.select(loras)
+        self._cache_state = cache_state
+        if self._cache:
+            self._cache.select(cache_state)
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Forward passes in this block leave no trace in the run's step cache."""
+        kept = self._cache_state
+        self.select(self.adapters.active, {})
+        try:
+            yield
+        finally:
+            self.select(self.adapters.active, kept)
+
+    def denoise(self, model: Model, calls: Sequence[Call]) -> list[Output]:
+        """As one batch or, with shards, as one for each process."""
+        if not calls:
+            return []
+        shards = self.options.shards or 1
+        if len(calls) > shards and not model.can_merge(calls):
+            return self.denoise(model, calls[:shards]) + self.denoise(model, calls[shards:])
+        size = -(-len(calls) // shards)
+        batches = [calls[start : start + size] for start in range(0, len(calls), size)]
+        merged = [model.merge(batch) for batch in batches]
+        if self._followers:
+            outputs = self._followers.run(self.denoisers, merged, self.adapters.active)
+        else:
+            outputs = [forward(self.denoisers, merged[0], self.place.device)]
+        return [
+            each
+            for output, batch in zip(outputs, batches, strict=True)
+            for each in model.split(output, batch)
+        ]
+
+    def trim_memory(self) -> None:
+        if self._budget:
+            self._budget.trim()
+
+    def _compile(self) -> None:
+        """One block is compiled, for any size and batch, and serves all that are like it."""
+        compiled = False
+        for denoiser in self.denoisers.values():
+            with suppress(AttributeError, ValueError):
+                denoiser.compile_repeated_blocks(dynamic=True)  # type: ignore[operator]
+                compiled = True
+        if not compiled:
+            raise SetupError("compile: Diffusers names no repeated block in this model; leave it out")

@@ -1,0 +1,168 @@
+"""The diffusion stage: which runs take the next step together."""
+
+import logging
+import time
+from collections.abc import Hashable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from triton_omni.engines.arrays import to_tensor
+from triton_omni.engines.diffusion.delivery import Delivery
+from triton_omni.engines.diffusion.model import Model, Order, Output, Plan, Run, Turn
+from triton_omni.engines.diffusion.parts import Parts
+from triton_omni.engines.diffusion.warmup import warm_up
+from triton_omni.engines.stage import Job
+from triton_omni.protocol.diffusion import DiffusionParams
+from triton_omni.protocol.messages import Data, InputEnd, Span, Text
+from triton_omni.protocol.spans import SpanBuffer
+
+log = logging.getLogger(__name__)
+
+_MOST_BEGUN = 64  # runs that hold memory on the device
+
+
+class _Work:
+    """A job on its way: planned on another thread, fed, run, and delivered."""
+
+    def __init__(self, job: Job, order: Order, captions: Sequence[str], delivery: Delivery) -> None:
+        self.job, self.order, self.delivery = job, order, delivery
+        self.spans = {name: SpanBuffer[Tensor](to_tensor) for name in captions}
+        self.planning: Future[Plan] | None = None
+        self.run: Run | None = None
+        self.turn: Turn | None = None  # what it waits for, while it has work on the device
+        self.cache_state: dict[int, Any] = {}
+        self.pixels = self.steps_left = 1
+        self.since = 0.0
+        order.report = self._report
+
+    @property
+    def key(self) -> Hashable:
+        return self.turn and (self.turn.key, self.order.params.loras)
+
+    def _report(self, step: int, steps: int, preview: Any) -> None:
+        self.steps_left = max(1, steps - step)
+        self.delivery.progress(step, steps, preview)
+
+
+class Diffusion:
+    def __init__(
+        self, parts: Parts, model: Model, params: type[DiffusionParams], defaults: dict[str, Any]
+    ) -> None:
+        self._parts, self._model, self._params = parts, model, params
+        warm_up(parts, model, defaults)
+        self._pool = ThreadPoolExecutor(2)
+        self._jobs: dict[str, _Work] = {}
+        limits = model.info.limits | {"max_batch_size": parts.max_batch}
+        self.info = msgspec.structs.replace(model.info, adapters=tuple(parts.options.loras), limits=limits)
+
+    def add(self, job: Job) -> None:
+        params, start = job.params(self._params), job.start
+        self._parts.adapters.check(params.loras)
+        order = Order(params, start.seed, start.wants, media=start.media)
+        work = self._jobs[job.id] = _Work(job, order, self._model.captions(params), Delivery(job, self._pool))
+        if not start.fed:
+            order.text = start.user_text
+        if not start.fed or work.spans:
+            work.planning = self._pool.submit(self._model.plan, order)
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None:
+        work = self._jobs[job.id]
+        if isinstance(message, Span):
+            work.spans[message.sequence].append(message)
+        elif isinstance(message, Text):
+            work.order.text += message.text
+        elif not work.spans:  # the reply that is its prompt has ended
+            work.planning = self._pool.submit(self._model.plan, work.order)
+
+    def remove(self, job: Job) -> None:
+        if (work := self._jobs.pop(job.id, None)) and work.run:
+            self._select(work)  # a pipeline that is closed may tidy up its cache
+            work.run.close()
+
+    def step(self) -> bool:
+        self._attend()
+        if batch := self._next_batch():
+            self._advance(batch)
+            self._parts.trim_memory()
+        else:
+            pending: list[Future[Any]] = [work.planning for work in self._open() if work.planning]
+            pending = [each for each in pending if not each.done()]
+            pending += [future for work in self._open() for future in work.delivery.encoding[:1]]
+            wait(pending, timeout=0.02, return_when=FIRST_COMPLETED)
+            self._attend()
+            return bool(pending) or any(work.turn for work in self._open())
+        self._attend()
+        return True
+
+    def _open(self) -> list[_Work]:
+        return [work for work in self._jobs.values() if not work.job.ended]
+
+    def _attend(self) -> None:
+        """Send what has been encoded, and let in each job that has its plan and its captions."""
+        room = _MOST_BEGUN - sum(work.run is not None for work in self._jobs.values())
+        for work in self._open():
+            with work.job.guard():
+                work.delivery.flush()
+                if work.planning and work.planning.done():
+                    plan = work.planning.result()
+                    if all(spans.complete for spans in work.spans.values()):
+                        work.job.queue()
+                        if room > 0:
+                            room -= 1
+                            self._begin(work, plan)
+
+    def _begin(self, work: _Work, plan: Plan) -> None:
+        work.order.captions = [torch.cat(spans.take(spans.end)) for spans in work.spans.values()]
+        work.planning, work.run, work.turn = None, plan.run(), Turn()
+        work.pixels, work.steps_left, work.since = plan.pixels, plan.steps, time.monotonic()
+
+    def _next_batch(self) -> list[_Work]:
+        """Beginnings and ends go first. Then whoever has waited longest for the work that it has left.
+
+        So a small request overtakes a large one, equal ones finish in turn, and none waits for ever.
+        """
+        now = time.monotonic()
+        ready = [(work, work.turn.calls) for work in self._open() if work.turn]
+        if alone := [work for work, calls in ready if not calls]:
+            return [min(alone, key=lambda work: work.steps_left * work.pixels)]
+        ready.sort(key=lambda each: (each[0].since - now) / (each[0].steps_left * each[0].pixels))
+        if not ready:
+            return []
+        first = ready[0][0]
+        room = max(1, min(self._parts.max_batch, self._model.batch_pixels // first.pixels))
+        return [work for work, _ in ready if work.key == first.key][:room]
+
+    def _advance(self, batch: list[_Work]) -> None:
+        calls = [work.turn.calls if work.turn else () for work in batch]
+        try:
+            self._select(batch[0])
+            outputs = self._parts.denoise(self._model, [call for each in calls for call in each])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].job.fail(error)
+                return
+            log.warning("a batch failed (%s), so its requests take this step alone", type(error).__name__)
+        else:
+            for work, own in zip(batch, calls, strict=True):
+                with work.job.guard():
+                    self._resume(work, outputs[: len(own)])
+                del outputs[: len(own)]
+            return
+        for work in batch:  # outside the handler, whose traceback holds the batch's memory
+            self._advance([work])
+
+    def _select(self, work: _Work) -> None:
+        self._parts.select(work.order.params.loras, work.cache_state)
+
+    def _resume(self, work: _Work, outputs: list[Output]) -> None:
+        assert work.run
+        work.job.begin()
+        try:
+            work.turn = work.run.send(outputs) if outputs else next(work.run)
+        except StopIteration as end:
+            work.turn = None
+            work.delivery.complete(end.value)

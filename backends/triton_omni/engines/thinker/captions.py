@@ -1,0 +1,146 @@
+"""A thinker's states for a prompt, as the caption that a diffusion stage draws from."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_omni.engines.arrays import to_array
+from triton_omni.engines.stage import Job
+from triton_omni.engines.thinker.model import Encoder
+from triton_omni.engines.thinker.stage import Thinker
+from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.messages import Array, Data, InputEnd, Span, StageInfo, Text
+
+_TOKENS_IN_A_STEP = 2048
+_CACHE_BYTES = 2**28
+
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a diffusion model was trained to read its language model."""
+
+    tokenize: Callable[[str], list[int]]
+    tap: int | None  # as in transformers' `hidden_states[tap]`; the final states if `None`
+    skip: int  # leading rows that are left out
+    max_rows: int
+
+
+@dataclass
+class _Order:
+    job: Job
+    reply: str = ""  # of the stage that feeds it
+    due: dict[str, Ids] = field(default_factory=dict)  # by sequence
+    cut: bool = False
+
+
+class Captioner:
+    """Gives `caption` and, for a job with a companion prompt, `companion`. With `chat`, it gives text too.
+
+    The companion belongs to the job, so it runs on the same replica and ends with it.
+    """
+
+    def __init__(self, encoder: Encoder, recipe: Recipe, chat: Thinker | None = None) -> None:
+        self._encoder, self._recipe, self._chat = encoder, recipe, chat
+        self._orders: dict[str, _Order] = {}
+        self._cache: OrderedDict[Ids, Array] = OrderedDict()  # the least recently used first
+        self._cached_bytes = 0
+        self._encode([tuple(recipe.tokenize(text)) for text in ("A cat.", "")])
+        place, limits = encoder.transformer.place, {"max_caption_tokens": recipe.max_rows}
+        self.info = StageInfo(
+            str(place.device), place.dtype_name, limits=limits | (chat.info.limits if chat else {})
+        )
+
+    def add(self, job: Job) -> None:
+        if "caption" in job.start.wants:
+            self._orders[job.id] = order = _Order(job)
+            if not job.start.fed:
+                self._queue(order, self._ids("the prompt", job.start.user_text))
+        if self._chat and "text" in job.start.wants:
+            self._chat.add(job)
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None:
+        order = self._orders[job.id]
+        if isinstance(message, Text):
+            order.reply += message.text
+        elif isinstance(message, InputEnd):
+            # The client did not choose this prompt's length, so a long one is no error.
+            ids, most = self._recipe.tokenize(order.reply), self._recipe.skip + self._recipe.max_rows
+            order.cut = len(ids) > most
+            self._queue(order, tuple(ids[:most]))
+
+    def remove(self, job: Job) -> None:
+        self._orders.pop(job.id, None)
+        if self._chat:
+            self._chat.remove(job)
+
+    def step(self) -> bool:
+        """Captions go first, so a job that also chats has sent them before its reply ends it."""
+        waiting = [order for order in self._orders.values() if order.due]
+        if not waiting:
+            return bool(self._chat and self._chat.step())
+        new: dict[Ids, None] = {}
+        for order in waiting:
+            if sum(map(len, new)) < _TOKENS_IN_A_STEP:
+                order.job.begin()
+                new |= {ids: None for ids in order.due.values() if ids not in self._cache}
+        if new:
+            for ids, rows in zip(new, self._encode(list(new)), strict=True):
+                self._cache[ids] = rows
+                self._cached_bytes += len(rows.data)
+        for order in waiting:
+            if all(ids in self._cache for ids in order.due.values()):
+                self._send(order)
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= len(self._cache.popitem(last=False)[1].data)
+        return True
+
+    def _ids(self, name: str, text: str) -> Ids:
+        ids = self._recipe.tokenize(text)
+        if (rows := len(ids) - self._recipe.skip) > self._recipe.max_rows:
+            raise invalid(f"{name} has {rows} tokens, and the image model reads {self._recipe.max_rows}")
+        return tuple(ids)
+
+    def _queue(self, order: _Order, ids: Ids) -> None:
+        start = order.job.start
+        order.due = {"caption": ids}
+        if start.companion is not None:
+            order.due["companion"] = self._ids("negative_prompt", start.companion)
+        if not start.fed:
+            order.job.prompt_tokens = len(ids)
+        order.job.queue()
+
+    def _send(self, order: _Order) -> None:
+        job = order.job
+        for name, ids in order.due.items():
+            self._cache.move_to_end(ids)
+            job.emit(Span(job.id, name, 0, self._cache[ids].shape[0], self._cache[ids], final=True))
+        order.due = {}
+        if "text" not in job.start.wants:
+            job.finish("length" if order.cut else "stop")
+
+    def _encode(self, prompts: list[Ids]) -> list[Array]:
+        """All prompts in one pass, one after another and without padding."""
+        model, sizes = self._encoder.transformer, [len(ids) for ids in prompts]
+
+        def attend(layer: int, queries: Tensor, kv: Tensor) -> Tensor:
+            return torch.cat(
+                [_causal(*parts) for parts in zip(queries.split(sizes), kv.split(sizes), strict=True)]
+            )
+
+        rows = self._encoder.embed([token for ids in prompts for token in ids])
+        positions = torch.cat([torch.arange(size) for size in sizes]).to(rows.device)
+        states = model(rows, model.rope(positions), attend, self._recipe.tap)[1]
+        return [to_array(part[self._recipe.skip :]) for part in states.split(sizes)]
+
+
+def _causal(queries: Tensor, kv: Tensor) -> Tensor:
+    keys, values = kv.transpose(0, 1)[None].chunk(2, dim=1)
+    queries = queries.transpose(0, 1)[None]
+    mixed = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+    return mixed[0].transpose(0, 1).flatten(1)

@@ -1,0 +1,214 @@
+"""The stage for any Diffusers pipeline."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+from triton_omni.engines.arrays import file_array
+from triton_omni.engines.diffusion.loading import read_index
+from triton_omni.engines.diffusion.model import Call, Order, Output, Plan, Run, Turn
+from triton_omni.engines.diffusion.parts import Parts, Source
+from triton_omni.engines.diffusion.stage import Diffusion
+from triton_omni.engines.hub import fetch_files, not_on_hub
+from triton_omni.engines.images import png
+from triton_omni.models.diffusers import PipelineOptions, PipelineParams, arguments, batching, results
+from triton_omni.models.diffusers.capabilities import SECONDS, Capabilities
+from triton_omni.models.diffusers.coroutine import drive, hand_over, own_copy, pause
+from triton_omni.models.diffusers.prompts import Prompts
+from triton_omni.protocol.errors import RequestError, invalid
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Media, StageInfo
+from triton_omni.protocol.params import convert
+
+_FPS = 16
+
+
+class PipelineModel:
+    def __init__(self, parts: Parts, options: PipelineOptions) -> None:
+        self._pipeline, self._place, self._apart = parts.pipeline, parts.place, parts.apart
+        self._can = can = Capabilities(parts.pipeline, options)
+        self._prompts = Prompts(parts.pipeline)
+        self._trust = batching.Trust(lambda call: parts.denoise(self, [call])[0])
+        # A step cache's context is set by the pipeline around its call, which must then be made on the spot.
+        for name, denoiser in () if options.cache else parts.denoisers.items():
+            hand_over(name, denoiser)
+        distilled = any(getattr(each.config, "guidance_embeds", False) for each in parts.denoisers.values())
+        self._guidance = (
+            "true_cfg_scale" if "true_cfg_scale" in can.keywords and not distilled else "guidance_scale"
+        )
+        self.batch_pixels = can.sizes.max_pixels
+        limits = can.sizes.shown | {"max_images": can.max_images}
+        limits |= {"max_frames": can.max_frames} if can.video else {}
+        self.info = StageInfo(
+            str(self._place.device),
+            self._place.dtype_name,
+            sample_rate=can.sample_rate,
+            limits=limits,
+            inputs=can.inputs,
+            gives=can.gives,
+        )
+
+    def captions(self, params: PipelineParams) -> tuple[str, ...]:
+        return ()
+
+    def plan(self, order: Order) -> Plan:
+        can, params = self._can, order.params
+        self._check_asked(order)
+        keywords = arguments.settings(can, params, self._guidance, order.trial)
+        if "prompt" in can.keywords:
+            keywords["prompt"] = order.text
+        longest = keywords.get("max_sequence_length", can.default("max_sequence_length"))
+        keywords |= {
+            k: self._prompts.checked(k, v, longest) for k, v in keywords.items() if isinstance(v, str)
+        }
+        keywords |= arguments.pictures(can, order) | arguments.sound(can, order)
+        keywords |= results.output_type(can, order.wants)
+        frames = params.num_frames or can.default("num_frames") or 1
+        pixels = (params.width or can.usual_size[0]) * (params.height or can.usual_size[1]) * frames
+        steps = params.num_inference_steps or can.default("num_inference_steps") or 50
+        return Plan(partial(self._run, order, keywords), pixels, steps)
+
+    def merge(self, calls: Sequence[Call]) -> Call:
+        return batching.merge(calls)
+
+    def split(self, output: Output, calls: Sequence[Call]) -> list[Output]:
+        return batching.split(output, calls)
+
+    def can_merge(self, calls: Sequence[Call]) -> bool:
+        return self._trust.allows(calls)
+
+    def trial(self, recipe: dict[str, Any], largest: bool) -> Order:
+        """With the most images that it takes, and 1 frame, or 2 where audio is involved."""
+        can = self._can
+        width, height = (can.sizes.largest_square,) * 2 if largest else can.usual_size
+        if (
+            not largest and self._place.device.type == "cpu"
+        ):  # a CPU has no kernels to tune for the usual size
+            width = height = min(16 * can.sizes.multiple, can.sizes.largest_square)
+        frames = can.max_frames if largest else 2 if can.audio or can.sample_rate else 1
+        derived = {
+            "num_inference_steps": 2,
+            "strength": 1,
+            "num_frames": frames,
+            "height": height,
+            "width": width,
+        }
+        derived |= {"negative_prompt": ""}
+        derived |= {
+            name: 1
+            for name, each in can.keywords.items()
+            if SECONDS.search(name) and each.default is each.empty
+        }
+        params = convert(
+            {key: derived[key] for key in derived if key in can.keywords} | recipe, PipelineParams
+        )
+        file = file_array(png(Image.new("RGB", (params.width or width, params.height or height), "white")))
+        media = [Media("image", file)] * can.max_images + [Media("mask", file)] * bool(
+            can.mask and can.max_images
+        )
+        text = "A cat." if "text" in can.inputs else ""
+        return Order(params, 0, can.gives - {"latents"}, text, media, trial=True)
+
+    def _check_asked(self, order: Order) -> None:
+        can, wants = self._can, order.wants - {"progress"}
+        for modality in wants - can.gives:
+            raise invalid(
+                f"modalities: a {can.name} gives no {modality}; try {' or '.join(sorted(can.gives))}"
+            )
+        if "latents" in wants and (len(wants) > 1 or order.params.preview_interval):
+            raise invalid(f"modalities: a {can.name} gives latents in place of all else, previews too")
+        if order.text.strip() and "text" not in can.inputs:
+            raise invalid(f"a {can.name} takes no text")
+        if "text" in can.inputs and not order.text.strip() and not order.media:
+            raise invalid("the request is empty; send text_input")
+
+    def _run(self, order: Order, keywords: dict[str, Any]) -> Run:
+        latest: dict[str, Any] = {}
+        previewing = order.params.preview_interval and "progress" in order.wants
+
+        def keep_latents(pipeline: Any, step: int, time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            latest["latents"] = tensors["latents"]
+            return {}
+
+        def done(step: int, steps: int) -> None:
+            latest["step"] = step
+            due = order.previews(step, steps) and "latents" in latest
+            order.report(step, steps, self._preview(order, keywords, latest["latents"]) if due else None)
+            pause(Turn())
+
+        more = {"callback_on_step_end": keep_latents} if previewing else {}
+        try:
+            output = yield from drive(
+                partial(self._call, own_copy(self._pipeline, done), order, keywords | more),
+                self._place.device.type,
+            )
+        except Exception as error:
+            if "step" in latest or isinstance(error, RequestError):
+                raise
+            raise self._refusal(error, keywords) from error
+        fps = order.params.fps or self._can.default("frame_rate") or self._can.default("fps") or _FPS
+        made = results.made_of(output, self._can, order.wants, fps)
+        for each in () if order.trial else made:
+            results.check_size(each, order.params.width, order.params.height)
+        return made
+
+    def _call(self, pipeline: Any, order: Order, keywords: dict[str, Any]) -> Any:
+        if self._can.audio in keywords:
+            keywords = keywords | {str(self._can.audio): self._place.put(keywords[str(self._can.audio)])}
+        seeded = {"generator": torch.Generator("cpu").manual_seed(order.seed)}
+        return pipeline(**keywords, **(seeded if "generator" in self._can.keywords else {}))
+
+    def _preview(self, order: Order, keywords: dict[str, Any], latents: torch.Tensor) -> Image.Image:
+        """Only a pipeline knows how to decode its latents. So a second call is handed them after one step."""
+
+        def skip_to_end(pipeline: Any, *_: Any) -> dict[str, Any]:
+            pipeline._interrupt = True
+            return {"latents": latents}
+
+        pipeline = own_copy(self._pipeline, lambda *_: None)
+        with self._apart():
+            return self._call(pipeline, order, keywords | {"callback_on_step_end": skip_to_end})[0][0]
+
+    def _refusal(self, error: Exception, keywords: dict[str, Any]) -> Exception:
+        """Before its first step, a pipeline that raises is complaining about its input."""
+        can = self._can
+        needed = [("an image", can.image_slots[0])] if can.max_images else []
+        needed += [("a mask", "mask_image")] * can.mask
+        if missing := [what for what, name in needed if name not in keywords]:
+            return invalid(f"a {can.name} needs {' and '.join(missing)} ({error})")
+        return (
+            invalid(f"the {can.name} refuses this: {error}")
+            if isinstance(error, ValueError | TypeError)
+            else error
+        )
+
+
+def fetch(model: str) -> Path:
+    """Diffusers knows which of a repository's files a pipeline reads."""
+    if Path(model).is_absolute():
+        folder = fetch_files(model, (), Path.is_dir)
+    else:
+        try:
+            folder = Path(DiffusionPipeline.download(model))  # from the cache, if the hub does not answer
+        except Exception as error:
+            raise not_on_hub(model, error) from error
+    read_index(folder)
+    return folder
+
+
+def load(stage: StageConfig) -> Diffusion:
+    options = msgspec.convert(stage.options, PipelineOptions)
+    parts = Parts(Source(str(fetch(stage.model)), stage, options.pipeline_class))
+    return Diffusion(parts, PipelineModel(parts, options), PipelineParams, stage.defaults)
+
+
+def write_tiny(folder: Path) -> None:
+    from triton_omni.models.diffusers.tiny import tiny_pipeline
+
+    tiny_pipeline().save_pretrained(folder)

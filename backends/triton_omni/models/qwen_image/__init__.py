@@ -1,0 +1,30 @@
+"""Qwen-Image: a Qwen2.5-VL reads the prompt, and can chat too; a transformer draws from its states."""
+
+from triton_omni.protocol.diffusion import DiffusionOptions, DiffusionParams
+from triton_omni.protocol.kinds import Kind
+from triton_omni.protocol.params import ThinkerParams
+
+
+def negative_prompt(params: DiffusionParams) -> str | None:
+    """Guidance acts only above 1, and only with a negative prompt."""
+    return params.negative_prompt if params.guidance_scale is None or params.guidance_scale > 1 else None
+
+
+KINDS = {
+    "thinker": Kind(
+        f"{__name__}.thinker",
+        ThinkerParams,
+        gives=frozenset({"text", "caption", "companion"}),
+        takes=frozenset({"text"}),
+        inputs=frozenset({"text"}),
+    ),
+    "diffusion": Kind(
+        f"{__name__}.diffusion",
+        DiffusionParams,
+        gives=frozenset({"image", "latents"}),
+        takes=frozenset({"caption", "companion"}),
+        trained_with="qwen_image.thinker",
+        options=DiffusionOptions,
+        companion=negative_prompt,
+    ),
+}

@@ -1,0 +1,53 @@
+"""What a request, and a pipeline file, may say to a diffusion stage."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from triton_omni.protocol.messages import Struct
+
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class Lora(Struct, frozen=True):
+    name: str
+    scale: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+
+
+class DiffusionParams(Struct, frozen=True):
+    """A value left at `None` is the model's own default."""
+
+    height: Positive | None = None
+    width: Positive | None = None
+    num_inference_steps: Positive | None = None
+    guidance_scale: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    negative_prompt: str | None = None
+    preview_interval: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    loras: tuple[Lora, ...] = ()
+
+
+class FirstBlockCache(Struct, frozen=True, tag="first_block"):
+    threshold: Annotated[float, Meta(ge=0)] = 0.05
+
+
+class TaylorSeerCache(Struct, frozen=True, tag="taylorseer"):
+    cache_interval: Positive = 5
+    disable_cache_before_step: Positive = 3
+
+
+class DiffusionOptions(Struct, frozen=True):
+    loras: dict[Annotated[str, Meta(min_length=1)], str] = msgspec.field(default_factory=dict)
+    compile: bool = False
+    cache: FirstBlockCache | TaylorSeerCache | None = None
+    offload: Literal["none", "layerwise"] = "none"
+    shards: Annotated[int, Meta(ge=1, le=64)] | None = None  # processes; one for each of the replica's GPUs
+    max_pixels: Positive | None = None
+    max_steps: Positive = 200
+    warmup: bool | dict[str, Any] = True
+
+    def __post_init__(self) -> None:
+        if (self.shards or 1) > 1 and self.offload == "none":
+            raise ValueError("shards needs `offload: layerwise`")
+        if (self.shards or 1) > 1 and self.cache:
+            raise ValueError("a step cache skips blocks, which every shard must run; leave out one of them")

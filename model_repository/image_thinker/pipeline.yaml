@@ -1,0 +1,26 @@
+format: 1
+name: omni
+model: Qwen/Qwen3-Omni-30B-A3B-Instruct
+stages:
+  thinker:
+    kind: qwen3_omni.thinker
+    gpus: [0]
+  talker:
+    kind: qwen3_omni.talker
+    from: thinker
+    gpus: [1]
+  code2wav:
+    kind: qwen3_omni.code2wav
+    from: talker
+    gpus: [1]
+  image_thinker:
+    kind: z_image.thinker
+    from: thinker
+    model: Tongyi-MAI/Z-Image-Turbo
+    gpus: [1]
+  diffusion:
+    kind: z_image.diffusion
+    from: image_thinker
+    model: Tongyi-MAI/Z-Image-Turbo
+    gpus: [1]
+    defaults: {num_inference_steps: 9, guidance_scale: 0}

@@ -1,0 +1,131 @@
+"""The `diffusers` stage in this process."""
+
+import inspect
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+
+from tests.drawing import SMALL, distance, file_of, photo, reference, seeded
+from tests.engines.diffusion.driving import load, picture, steps_done
+from tests.jobs import Driven
+from tests.models.diffusers import pipelines
+from triton_omni.engines.arrays import file_array
+from triton_omni.engines.diffusion.model import Call
+from triton_omni.models.diffusers import PipelineOptions, batching
+from triton_omni.models.diffusers.capabilities import Capabilities
+from triton_omni.models.diffusers.model import PipelineModel
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.messages import Media
+
+KIND = "diffusers.pipeline"
+
+
+def draw(stage, text="A cat.", **params):
+    return Driven(stage, text, wants=("image", "progress"), **SMALL | params)
+
+
+@pytest.mark.parametrize("family", ["diffusers", "qwen_image", "z_image"])
+def test_requests_share_forward_passes_of_a_pipeline_that_knows_nothing_of_it(tiny_drawers, family):
+    stage, pipeline = load(KIND, tiny_drawers / family), reference(tiny_drawers / family)
+    rows, (denoiser,) = [], stage._parts.denoisers.values()
+    denoiser.register_forward_hook(lambda module, inputs, output: rows.append(len(output[0])))
+    picture(draw(stage))
+    alone = max(rows)
+    jobs = [draw(stage, seed=seed, num_inference_steps=8 + seed) for seed in range(3)]
+    for seed, job in enumerate(jobs):
+        expected = pipeline(
+            prompt="A cat.", generator=seeded(seed), **SMALL | {"num_inference_steps": 8 + seed}
+        )
+        assert distance(picture(job), expected.images[0]) <= 1
+    assert max(rows) == 3 * alone
+
+
+def test_a_denoiser_that_mixes_its_rows_is_not_batched():
+    calls = [Call("unet", {"sample": torch.full((1, 2), value)}) for value in (1.0, 2.0)]
+    assert batching.Trust(lambda call: (call.arguments["sample"] * 2,)).allows(calls)
+    assert not batching.Trust(lambda call: (call.arguments["sample"].cumsum(0),)).allows(calls)
+
+
+def test_an_aborted_pipeline_stops_where_it_is(tiny_drawers):
+    stage = load(KIND, tiny_drawers / "diffusers")
+    job = draw(stage, num_inference_steps=100)
+    with torch.inference_mode():
+        while steps_done(job) < 2:
+            stage.step()
+        job.job.finish("abort")
+        job.run()
+        assert not stage.step()
+    assert torch.is_grad_enabled()
+    assert picture(draw(stage))
+
+
+def test_image_to_image_keeps_its_pictures_size_also_under_offload(tiny_drawers):
+    name, folder = "StableDiffusionImg2ImgPipeline", tiny_drawers / "diffusers"
+    stage = load(KIND, folder, pipeline_class=name, offload="layerwise", max_pixels=128**2)
+    asked = {"strength": 0.6, "num_inference_steps": 5}
+    job = Driven(stage, "A cat.", ("image",), media=(Media("image", file_array(file_of(photo()))),), **asked)
+    expected = reference(folder, name)("A cat.", photo(), generator=seeded(0), **asked).images[0]
+    assert distance(picture(job), expected) <= 1
+
+
+def test_a_step_cache_keeps_requests_and_previews_apart(tiny_drawers):
+    stage = load(KIND, tiny_drawers / "qwen_image", cache={"type": "first_block", "threshold": 1})
+    asked = {"negative_prompt": "dull", "num_inference_steps": 8}
+    alone = [picture(draw(stage, seed=seed, **asked)) for seed in (0, 1)]
+    together = [draw(stage, seed=seed, preview_interval=3, **asked) for seed in (0, 1)]
+    assert list(map(picture, together)) == alone
+    exact = reference(tiny_drawers / "qwen_image")("A cat.", generator=seeded(0), **SMALL | asked).images[0]
+    assert 0 < distance(alone[0], exact) < distance(alone[1], exact)
+
+
+def capabilities(name, **declared):
+    """Of a pipeline that has its class's signature and no weights."""
+    call = getattr(diffusers, name).__call__.__get__(object())
+    pipeline = type(name, (SimpleNamespace,), {"__call__": staticmethod(call)})(
+        components={}, sample_rate=16000
+    )
+    assert "prompt" in inspect.signature(pipeline.__call__).parameters
+    return Capabilities(pipeline, PipelineOptions(**declared))
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "audio", "gives"),
+    [
+        ("FluxPipeline", 0, None, "image"),
+        ("FluxKontextPipeline", 1, None, "image"),
+        ("Flux2Pipeline", 3, None, "image"),
+        ("QwenImageEditPlusPipeline", 3, None, "image"),
+        ("StableDiffusionXLControlNetImg2ImgPipeline", 2, None, "image"),
+        ("WanImageToVideoPipeline", 2, None, "video"),
+        ("LTX2Pipeline", 0, "audio_latents", "audio video"),
+        ("AudioLDM2Pipeline", 0, None, "audio"),
+    ],
+)
+def test_capabilities_are_read_off_real_signatures(name, images, audio, gives):
+    can = capabilities(name)
+    assert (can.max_images, can.audio, can.gives - {"latents"}) == (images, audio, set(gives.split()))
+
+
+def test_a_pipeline_file_overrides_what_is_found():
+    can = capabilities("LTX2Pipeline", audio_input="none", audio_output=False)
+    assert (can.inputs, can.gives) == ({"text"}, {"video", "latents"})
+    assert capabilities("Flux2Pipeline", max_images=8).max_images == 8
+    with pytest.raises(SetupError, match="takes no image"):
+        capabilities("FluxPipeline", max_images=1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "frames"), [({}, 1), ({"audio_output": True, "sample_rate": 8000}, 2)], ids=str
+)
+def test_warm_up_has_one_frame_or_two_with_audio(tmp_path, declared, frames):
+    parts = SimpleNamespace(
+        pipeline=pipelines.wan(tmp_path),
+        place=SimpleNamespace(device=torch.device("cpu"), dtype_name=""),
+        denoisers={},
+        apart=None,
+    )
+    assert (
+        PipelineModel(parts, PipelineOptions(**declared)).trial({}, largest=False).params.num_frames == frames
+    )
