@@ -90,6 +90,7 @@ def said(*messages):
         (sampling({"temperature": "nan"}), "temperature"),
         (sampling({"n": 17}), "n: Expected `int` <= 16"),
         (sampling({"chat_template_kwargs": {"x": 10**30}}), "sampling_parameters"),
+        (sampling('{"chat_template_kwargs": {"a": ' + "[" * 40 + "]" * 40 + "}}"), "nested more than 32"),
         (sampling({"stages": {"taker": {}}}), "did you mean 'talker'"),
         (sampling({"stages": {"talker": {"vocie": "a"}}}), "stages.talker: unknown key 'vocie'"),
         (SPOKEN | sampling({"stages": {"talker": {"voice": "zed"}}}), "unknown voice 'zed'; known: aiden"),
@@ -100,7 +101,9 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(omni_server, inputs, caus
         infer(omni_server.url, inputs)
 
 
-def test_text_past_the_limit_gets_a_413(omni_server):
+def test_an_input_past_its_limit_gets_a_413(omni_server):
+    with pytest.raises(InferenceServerException, match="413 too_large: audio has 65 files"):
+        infer(omni_server.url, {"audio": [b"RIFF"] * 65})
     with pytest.raises(InferenceServerException, match="413 too_large: text_input has 2000000 bytes"):
         infer(omni_server.url, {"text_input": "a" * 2_000_000})
 
@@ -165,6 +168,14 @@ def test_a_cancelled_request_stops_its_work_in_every_stage(omni_server, stream):
         assert any(
             isinstance(each, AudioEvent) for each in client.stream("Hi", modalities=["audio"], **SHORT)
         )
+
+
+def test_clients_that_leave_just_before_the_end_do_no_harm(omni_server):
+    def first_piece(_):
+        return next(iter(client.stream("Hi", max_tokens=2, temperature=0))).text
+
+    with OmniClient(omni_server.url) as client, ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(first_piece, range(600)))) == 1
 
 
 @pytest.mark.parametrize("message", [b"junk", wire.encode(wire.Call(1, "", "me", [Describe("a")])).message])

@@ -28,14 +28,14 @@ P = TypeVar("P", bound=Struct)
 class Job:
     """One request's work in one stage, and the way out for what it makes."""
 
-    def __init__(self, start: Start, send: Callable[[FromStage], None]) -> None:
+    def __init__(self, start: Start, send: Callable[[FromStage], None], arrived: float | None = None) -> None:
         self.id = start.job
         self.start = start
         self.ended = False
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self._send = send
-        self._arrived = time.monotonic()
+        self._arrived = arrived or time.monotonic()
         self._queued: float | None = None
         self._began: float | None = None
         self.deadline = self._arrived + start.timeout

@@ -20,7 +20,7 @@ class Worker:
 
     def __init__(self, load: Callable[[], Stage], device: str, send: Callable[[str, list[FromStage]], None]):
         self._send = send
-        self._inbox: SimpleQueue[tuple[str, Sequence[ToStage]] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[str, Sequence[ToStage], float] | None] = SimpleQueue()
         self._made: dict[str, list[FromStage]] = defaultdict(list)  # by caller
         self._jobs: dict[str, Job] = {}
         loaded: Future[None] = Future()
@@ -29,7 +29,7 @@ class Worker:
         loaded.result()
 
     def submit(self, caller: str, messages: Sequence[ToStage]) -> None:
-        self._inbox.put((caller, messages))
+        self._inbox.put((caller, messages, time.monotonic()))
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -40,6 +40,8 @@ class Worker:
         try:
             if device.startswith("cuda"):
                 torch.cuda.set_device(device)
+                # cuDNN's attention builds a plan for each new shape, and every prompt has its own length.
+                torch.backends.cuda.enable_cudnn_sdp(False)
             self._stage = load()
         except BaseException as error:
             loaded.set_exception(error)
@@ -64,19 +66,21 @@ class Worker:
         try:
             while item := self._inbox.get(wait, timeout=1.0):
                 wait = False
-                for message in item[1]:
-                    self._handle(item[0], message)
+                caller, messages, arrived = item
+                for message in messages:
+                    self._handle(caller, message, arrived)
         except Empty:
             return True
         return False
 
-    def _handle(self, caller: str, message: ToStage) -> None:
+    def _handle(self, caller: str, message: ToStage, arrived: float) -> None:
         job = self._jobs.get(message.job)
         if isinstance(message, Describe):
             self._made[caller].append(Description(message.job, self._stage.info))
         elif isinstance(message, Start):
             if job is None:
-                job = self._jobs[message.job] = Job(message, lambda made: self._made[caller].append(made))
+                job = Job(message, lambda made: self._made[caller].append(made), arrived)
+                self._jobs[job.id] = job
                 with job.guard():
                     self._stage.add(job)
         elif job is None or job.ended:

@@ -11,6 +11,7 @@ from triton_omni.orchestrator.plan import Planner
 from triton_omni.orchestrator.request import (
     MAX_AUDIO_BYTES,
     MAX_CHOICES,
+    MAX_FILES,
     MAX_IMAGE_BYTES,
     MAX_TEXT_BYTES,
     Received,
@@ -69,6 +70,7 @@ class Survey:
             "max_text_bytes": MAX_TEXT_BYTES,
             "max_audio_bytes": MAX_AUDIO_BYTES,
             "max_image_bytes": MAX_IMAGE_BYTES,
+            "max_files": MAX_FILES,
             "max_n": MAX_CHOICES,
         }
         inputs = {

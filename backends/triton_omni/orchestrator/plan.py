@@ -103,5 +103,5 @@ class Planner:
 def _plain(params: Struct) -> dict[str, Any]:
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(params))
-    except (OverflowError, RecursionError, UnicodeError) as error:  # the link would fail on it, with others
+    except (OverflowError, UnicodeError) as error:  # the link would fail on it, with others
         raise invalid(f"sampling_parameters: {error}") from None

@@ -16,7 +16,9 @@ from triton_omni.protocol.params import convert, unknown
 
 MAX_TEXT_BYTES = 2**20
 MAX_AUDIO_BYTES = MAX_IMAGE_BYTES = 2**28
+MAX_FILES = 64  # of each input
 MAX_CHOICES = 16
+_MAX_NESTING = 32
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",
@@ -49,9 +51,16 @@ class Received:
     def json(self, name: str, shape: Any) -> Any:
         """An input that is absent or empty gives an empty value of that shape."""
         try:
-            return msgspec.json.decode(text, type=shape) if (text := self.text(name)) else shape()
+            value = msgspec.json.decode(text, type=shape) if (text := self.text(name)) else shape()
         except (msgspec.DecodeError, RecursionError) as error:
             raise invalid(f"{name}: {error}") from None
+        level = [value]
+        for _ in range(_MAX_NESTING):
+            lists = (each.values() if isinstance(each, dict) else each for each in level)
+            level = [item for items in lists for item in items if isinstance(item, dict | list)]
+        if level:  # it would overflow a stack later, in a call that it shares with other requests
+            raise invalid(f"{name} is nested more than {_MAX_NESTING} deep")
+        return value
 
 
 class Options(Struct, frozen=True):
@@ -130,6 +139,8 @@ def _turn(number: int, message: Any) -> Turn:
 
 def _media(received: Received, name: Literal["audio", "image", "mask"], limit: int) -> list[Media]:
     files = received.strings.get(name, ())
+    if len(files) > MAX_FILES:
+        raise RequestError(Status.TOO_LARGE, f"{name} has {len(files)} files; the limit is {MAX_FILES}")
     if (size := sum(map(len, files))) > limit:
         raise RequestError(Status.TOO_LARGE, f"{name} has {size} bytes; the limit is {limit}")
     decoded = [_file(f"{name} {number}", file) for number, file in enumerate(files, 1)]

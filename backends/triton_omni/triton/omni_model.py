@@ -28,6 +28,9 @@ from triton_omni.triton.tokens import stage_token
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+# Triton 2.51's gRPC front end can crash when a cancellation meets the final response. Clients cancel in
+# answer to a response, so the final one waits until the answer to the one before would have come.
+_SETTLE_SECONDS = 0.01
 
 _Outbox = SimpleQueue["tuple[_Client, Response | RequestError] | None"]
 
@@ -37,6 +40,7 @@ class _Client:
         self.sender = request.get_response_sender()
         self.work: str | None = None
         self.closed = False
+        self.settled_at = 0.0
         self._outputs = set(request.requested_output_names())
         self._outbox = outbox
 
@@ -59,7 +63,7 @@ class _Client:
             )
         # Building an output that the client did not ask for crashes the stub of Triton 2.51.
         tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in self._outputs]
-        self.closed = item.final
+        self.closed, self.settled_at = item.final, time.monotonic() + _SETTLE_SECONDS
         if tensors or item.final:
             self.sender.send(pb_utils.InferenceResponse(tensors), FINAL if item.final else 0)
 
@@ -75,6 +79,7 @@ class OmniModel:
         self._links = [link for replicas in links.values() for link in replicas]
         self._outbox: _Outbox = SimpleQueue()
         self._clients: set[_Client] = set()
+        self._held: dict[_Client, Response | RequestError] = {}  # final responses
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
 
@@ -99,13 +104,23 @@ class OmniModel:
         """One thread sends and polls, so that a sender is never touched after its final response."""
         next_poll = 0.0
         while True:
+            wake = min([next_poll, *(client.settled_at for client in self._held)])
             with suppress(Empty):
-                if (item := self._outbox.get(timeout=_POLL_SECONDS)) is None:
-                    return
-                self._write(*item)
-            if time.monotonic() >= next_poll:
+                if (queued := self._outbox.get(timeout=max(0, wake - time.monotonic()))) is None:
+                    break
+                client, item = queued
+                if isinstance(item, RequestError) or item.final:
+                    self._held.setdefault(client, item)
+                elif client not in self._held:
+                    self._write(client, item)
+            now = time.monotonic()
+            for client in [client for client in self._held if client.settled_at <= now]:
+                self._write(client, self._held.pop(client))
+            if now >= next_poll:
                 self._poll()
-                next_poll = time.monotonic() + _POLL_SECONDS
+                next_poll = now + _POLL_SECONDS
+        for client, item in self._held.items():
+            self._write(client, item)
 
     def _write(self, client: _Client, item: Response | RequestError) -> None:
         if client.closed:

@@ -89,5 +89,7 @@ def test_what_cannot_load_is_refused_with_the_cause(tiny_drawers):
         load("z_image.diffusion", folder, warmup={"height": 33})
     with pytest.raises(SetupError, match="loras: ink does not fit"):
         load("z_image.diffusion", folder, loras={"ink": str(tiny_drawers / "diffusers-ink.safetensors")})
+    with pytest.raises(SetupError, match="no such cache for a ZImageTransformer2DModel"):
+        load("z_image.diffusion", folder, cache={"type": "first_block"})
     with pytest.raises(SetupError, match="is a ZImagePipeline"):
         load("qwen_image.diffusion", folder)

@@ -121,9 +121,9 @@ def test_a_reply_is_drawn_as_the_same_prompt_would_be_and_a_long_one_is_cut_open
     assert long.made(Finished)[0].reason == "length"
 
 
-@pytest.mark.parametrize("cache", [{"type": "first_block", "threshold": 1}, {"type": "taylorseer"}], ids=str)
-def test_a_step_cache_is_lossy_but_keeps_requests_apart(preset, cache):
-    stage, steps = preset.load(cache=cache), {"num_inference_steps": 10}
+def test_a_step_cache_is_lossy_but_keeps_requests_apart(preset):
+    caches = {"qwen_image": {"type": "first_block", "threshold": 1}, "z_image": {"type": "taylorseer"}}
+    stage, steps = preset.load(cache=caches[preset.family]), {"num_inference_steps": 10}
     alone = [picture(preset.draw(stage, seed=seed, **steps)) for seed in (0, 1)]
     together = [preset.draw(stage, seed=seed, **steps) for seed in (0, 1)]
     assert list(map(picture, together)) == alone

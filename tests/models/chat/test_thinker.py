@@ -52,6 +52,17 @@ def test_real_weights_write_what_transformers_writes_and_stop():
     assert reply.sent[-1].reason == "stop"
 
 
+def test_a_huge_prompt_is_refused_while_other_replies_go_on(tmp_path):
+    write_chat_model(tmp_path)
+    assert_matches_transformers(tmp_path, "assistant" * 1000, 4)
+    with torch.inference_mode():
+        stage = thinker.load(StageConfig(str(tmp_path)))
+    huge = Driven(stage, "x y " * 250_000)
+    assert not huge.sent
+    assert Driven(stage, "Hi", max_tokens=2).run().text
+    assert "tokens, and the context holds 4096" in huge.run().sent[-1].message
+
+
 def test_a_reply_ends_with_the_context(tmp_path):
     write_chat_model(tmp_path)
     with torch.inference_mode():

@@ -51,7 +51,9 @@ def wan(folder):
     )
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     pipeline = diffusers.WanPipeline(tokenizer, encoder, vae, scheduler, transformer)
-    return finished(pipeline, encoder, vae, transformer)
+    finished(pipeline, encoder, vae, transformer)
+    vae.decoder.conv_out.weight.data *= 8  # for contrast
+    return pipeline
 
 
 def stable_audio(folder):

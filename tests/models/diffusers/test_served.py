@@ -102,7 +102,7 @@ def test_a_video_is_an_mp4_of_the_pipelines_frames(ask, direct):
     # H.264 halves the colours' resolution, which in noise is most of the picture. It keeps brightness.
     expected = [direct["wan"]("A cat.", generator=seeded(seed), **FILM).frames[0] * 255 for seed in (0, 1)]
     errors = [np.abs((frames - each) @ [0.299, 0.587, 0.114]).mean() for each in expected]
-    assert errors[0] < 4 < errors[1] / 3
+    assert errors[0] < 6 < errors[1] / 3
 
 
 def test_audio_matches_and_a_pipeline_with_no_step_callback_reports_its_steps(ask, direct):

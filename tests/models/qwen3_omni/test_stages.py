@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tests.jobs import Driven
 from tests.models.qwen3_omni import reference
-from triton_omni.engines.arrays import to_array
+from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.placement import Placement
 from triton_omni.models.qwen3_omni import KINDS, code2wav, talker, thinker
 from triton_omni.models.qwen3_omni.checkpoint import open_part
@@ -85,6 +85,17 @@ def test_spans_shifted_by_one_row_change_the_codes(stages, expected):
     shifted = Span("", "reply.embed", 0, 6, to_array(thought.rows("reply.embed").roll(1, 0)), final=True)
     prompt = [span for span in for_talker(thought) if span.sequence != "reply.embed"]
     assert not torch.equal(talk(stages).feed(*prompt, shifted).run().rows("codes"), expected.codes)
+
+
+def test_an_empty_thought_that_the_template_adds_is_passed_over(stages, expected):
+    def with_thought(span):
+        if not span.sequence.startswith("prompt."):
+            return span
+        rows = to_tensor(span.rows)
+        return replace(span, end=span.end + 2, rows=to_array(torch.cat([rows, rows[-1:], rows[-1:]])))
+
+    spans = map(with_thought, for_talker(think(stages, max_tokens=6)))
+    assert torch.equal(talk(stages).feed(*spans).run().rows("codes"), expected.codes)
 
 
 def test_a_talker_that_never_stops_ends_at_a_bound_from_the_texts_length(stages):

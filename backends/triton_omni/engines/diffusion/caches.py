@@ -1,5 +1,6 @@
 """Diffusers' step caches, with a state of its own for each run."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,29 +12,45 @@ from torch.nn import Module
 from triton_omni.protocol.diffusion import FirstBlockCache, TaylorSeerCache
 from triton_omni.protocol.errors import SetupError
 
+# Diffusers' own patterns, and Z-Image's names.
+_ATTENTION = [r"\w*blocks.*attn", r"layers\.\d+\.attention"]
+
 
 class StepCache:
     def __init__(self, denoisers: Iterable[Module], cache: FirstBlockCache | TaylorSeerCache) -> None:
         self._managers: set[Any] = set()
-        settings = msgspec.structs.asdict(cache)
         for denoiser in denoisers:
             try:
-                if isinstance(cache, FirstBlockCache):
-                    hooks.apply_first_block_cache(denoiser, hooks.FirstBlockCacheConfig(**settings))
-                else:
-                    hooks.apply_taylorseer_cache(denoiser, hooks.TaylorSeerCacheConfig(**settings))
+                self._managers |= _apply(denoiser, cache)
             except (ValueError, IndexError) as error:
-                raise SetupError(f"cache: Diffusers cannot cache a {type(denoiser).__name__}") from error
-            registries = [getattr(module, "_diffusers_hook", None) for module in denoiser.modules()]
-            fields = [vars(hook) for registry in registries if registry for hook in registry.hooks.values()]
-            self._managers |= {
-                value for each in fields for value in each.values() if type(value) is StateManager
-            }
-        if not self._managers:
-            raise SetupError("cache: Diffusers has no such cache for this model; try another type")
+                name = type(denoiser).__name__
+                raise SetupError(
+                    f"cache: Diffusers has no such cache for a {name}; try another type"
+                ) from error
 
     def select(self, state: dict[int, Any]) -> None:
         # Diffusers names states, but can only drop them all at once. So each run brings the whole store.
         for manager in self._managers:
             manager._state_cache = state.setdefault(id(manager), {})
             manager.set_context(CacheContext("run"))
+
+
+def _apply(denoiser: Module, cache: FirstBlockCache | TaylorSeerCache) -> set[Any]:
+    """The state managers of the hooks that it added."""
+    settings = msgspec.structs.asdict(cache)
+    if isinstance(cache, FirstBlockCache):
+        hooks.apply_first_block_cache(denoiser, hooks.FirstBlockCacheConfig(**settings))
+    else:
+        config = hooks.TaylorSeerCacheConfig(**settings, cache_identifiers=_ATTENTION)
+        hooks.apply_taylorseer_cache(denoiser, config)
+    found = {
+        module: value
+        for module in denoiser.modules()
+        for hook in getattr(getattr(module, "_diffusers_hook", None), "hooks", {}).values()
+        for value in vars(hook).values()
+        if type(value) is StateManager
+    }
+    inputs = [inspect.signature(type(module).forward).parameters for module in found]
+    if not found or not all("hidden_states" in names for names in inputs):
+        raise ValueError("its hooks find no input")
+    return set(found.values())

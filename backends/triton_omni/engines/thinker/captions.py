@@ -16,6 +16,7 @@ from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.messages import Array, Data, InputEnd, Span, StageInfo, Text
 
 _TOKENS_IN_A_STEP = 2048
+_CHARACTERS_IN_A_TOKEN = 32  # at most, on average: a longer text is refused before it is tokenized
 _CACHE_BYTES = 2**28
 
 Ids = tuple[int, ...]
@@ -101,9 +102,11 @@ class Captioner:
         return True
 
     def _ids(self, name: str, text: str) -> Ids:
+        if len(text) > _CHARACTERS_IN_A_TOKEN * (most := self._recipe.max_rows):
+            raise invalid(f"{name} has {len(text)} characters, and the image model reads {most} tokens")
         ids = self._recipe.tokenize(text)
-        if (rows := len(ids) - self._recipe.skip) > self._recipe.max_rows:
-            raise invalid(f"{name} has {rows} tokens, and the image model reads {self._recipe.max_rows}")
+        if (rows := len(ids) - self._recipe.skip) > most:
+            raise invalid(f"{name} has {rows} tokens, and the image model reads {most}")
         return tuple(ids)
 
     def _queue(self, order: _Order, ids: Ids) -> None:

@@ -1,6 +1,8 @@
 """The thinker stage on the native decoder."""
 
+import copy
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,6 +20,8 @@ from triton_omni.engines.thinker.reply import ReplyText
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.messages import Data, InputEnd, Span, StageInfo, Text, Transcript, Turn
 from triton_omni.protocol.params import ThinkerParams
+
+_LONG_PROMPT = 8192  # characters; a longer one is tokenized on another thread, so that no reply stalls
 
 
 @dataclass
@@ -70,12 +74,14 @@ class Thinker:
         self._decoder.warm_up()
         tokenizer.encode([Turn("user", "Hello")], {})  # compiles the template
         self._replies: dict[str, _Reply] = {}
+        self._pool, self._pools_tokenizer = ThreadPoolExecutor(1), copy.deepcopy(tokenizer)
+        self._tokenizing: dict[Job, Future[list[int]]] = {}
         place = model.transformer.place
         self.info = StageInfo(str(place.device), place.dtype_name, limits=limits.shown)
 
     def add(self, job: Job) -> None:
         if not job.start.fed:
-            self._queue(job, job.start.turns)
+            self._tokenize(job, job.start.turns)
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         if isinstance(message, Transcript):
@@ -83,13 +89,18 @@ class Thinker:
             text = "\n".join(part for part in (message.text.strip(), last.text) if part)
             if not text:
                 raise invalid("no speech was heard in the audio")
-            self._queue(job, (*earlier, Turn("user", text)))
+            self._tokenize(job, (*earlier, Turn("user", text)))
 
     def remove(self, job: Job) -> None:
+        if future := self._tokenizing.pop(job, None):
+            future.cancel()
         if reply := self._replies.pop(job.id, None):
             self._decoder.remove(reply)
 
     def step(self) -> bool:
+        for job in [job for job, future in self._tokenizing.items() if future.done()]:
+            with job.guard():
+                self._queue(job, self._tokenizing.pop(job).result())
         if admitted := self._decoder.admit():
             for reply in admitted:
                 with reply.job.guard():
@@ -99,11 +110,19 @@ class Thinker:
         for each in progress:
             with each.sequence.job.guard():
                 self._advance(each)
-        return bool(progress)
+        if not progress:
+            wait(self._tokenizing.values(), timeout=0.002, return_when=FIRST_COMPLETED)
+        return bool(progress or self._tokenizing)
 
-    def _queue(self, job: Job, turns: tuple[Turn, ...]) -> None:
+    def _tokenize(self, job: Job, turns: tuple[Turn, ...]) -> None:
+        variables = job.params(ThinkerParams).chat_template_kwargs or {}
+        if sum(len(turn.text) + 16 for turn in turns) + len(str(variables)) > _LONG_PROMPT:
+            self._tokenizing[job] = self._pool.submit(self._pools_tokenizer.encode, turns, variables)
+        else:
+            self._queue(job, self._tokenizer.encode(turns, variables))
+
+    def _queue(self, job: Job, ids: list[int]) -> None:
         params = job.params(ThinkerParams)
-        ids = self._tokenizer.encode(turns, params.chat_template_kwargs or {})
         self._decoder.limits.room_after(len(ids))  # refuses a long prompt before its rows take memory
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         text = ReplyText(self._tokenizer.decode, stops, params.min_tokens)

@@ -38,7 +38,7 @@ def randomise(model: torch.nn.Module) -> None:
         noise = torch.randn(weight.shape, generator=random)
         if weight.dim() == 1:
             noise = 0.1 * noise + (0 if name.endswith(("bias", "alpha", "beta")) else 1)
-        elif "embed" not in name:
+        elif "embed" not in name or "embedder" in name:  # an embedder is no table
             noise /= (weight[0].numel() if "conv" in name else weight.shape[-1]) ** 0.5
         weight.data.copy_(noise)
 

@@ -86,10 +86,12 @@ class TalkerModel:
         opens = ids == config.im_start_token_id
         turn_starts = torch.where(opens, torch.arange(len(ids)), 0).cummax(0).values
         roles = ids[(turn_starts + 1).clamp(max=len(ids) - 1)]
-        header = int(turn_starts[-1])  # "<|im_start|>assistant\n"
-        if len(ids) - header != 3 or roles[-1] != config.assistant_token_id:
+        header = int(turn_starts[-1])  # "<|im_start|>assistant\n", and perhaps an empty thought
+        if len(ids) - header < 3 or roles[-1] != config.assistant_token_id:
             raise ValueError("the chat template does not end by opening the assistant's turn")
-        rows = self.project(torch.cat([embedded[roles == config.user_token_id], embedded[header:]]))
+        rows = self.project(
+            torch.cat([embedded[roles == config.user_token_id], embedded[header : header + 3]])
+        )
         thinking = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id]
         codes = [*thinking, self.voices[voice], talker.codec_pad_id, talker.codec_bos_id]
         text = torch.stack([pad, pad, pad, pad, bos, torch.zeros_like(pad)])
