@@ -42,21 +42,24 @@ class AsyncOmniClient:
         messages: Messages | None = None,
         audio: Files | None = None,
         image: Files | None = None,
+        video: Files | None = None,
         mask: File | None = None,
+        tools: Messages | None = None,
         modalities: Sequence[str] | None = None,
         timeout: float | None = None,
         **sampling: Any,
     ) -> Reply:
         """Ask, and wait for the whole reply.
 
-        `text`, `audio`, `image` and `mask` are the user's turn, after any `messages`. A file is a path or
+        `text` and the files are the user's turn, after any `messages`. A file is a path or its
         bytes. `timeout` is in seconds, for the whole reply. Other keywords are sampling parameters.
         """
         request = _requests.generation(
             self._endpoint.model,
             text=text,
             messages=messages,
-            files={"audio": audio, "image": image, "mask": mask},
+            files={"audio": audio, "image": image, "video": video, "mask": mask},
+            tools=tools,
             modalities=modalities,
             sampling=sampling,
             stream=False,
@@ -70,7 +73,9 @@ class AsyncOmniClient:
         messages: Messages | None = None,
         audio: Files | None = None,
         image: Files | None = None,
+        video: Files | None = None,
         mask: File | None = None,
+        tools: Messages | None = None,
         modalities: Sequence[str] | None = None,
         timeout: float | None = None,
         **sampling: Any,
@@ -80,7 +85,8 @@ class AsyncOmniClient:
             self._endpoint.model,
             text=text,
             messages=messages,
-            files={"audio": audio, "image": image, "mask": mask},
+            files={"audio": audio, "image": image, "video": video, "mask": mask},
+            tools=tools,
             modalities=modalities,
             sampling=sampling,
             stream=True,

@@ -21,6 +21,7 @@ def generation(
     text: str | None,
     messages: Messages | None,
     files: Mapping[str, Files | None],
+    tools: Messages | None,
     modalities: Sequence[str] | None,
     sampling: Mapping[str, Any],
     stream: bool,
@@ -32,6 +33,8 @@ def generation(
         _add_bytes(request, "text_input", [text.encode(errors="surrogatepass")])
     if messages:
         _add_bytes(request, "messages", [_json(messages)])
+    if tools:
+        _add_bytes(request, "tools", [_json(tools)])
     for name, value in files.items():
         if value is not None:
             _add_bytes(request, name, _read(value))

@@ -26,8 +26,11 @@ from triton_omni_client._results import (
     ImageEvent,
     LatentsEvent,
     ProgressEvent,
+    ReasoningEvent,
     Reply,
     TextEvent,
+    ToolCall,
+    ToolCallEvent,
     TranscriptEvent,
     VideoEvent,
 )
@@ -72,6 +75,10 @@ def to_event(response: Response) -> Event | None:
             return LatentsEvent(**about, latents=latents)
         case "transcript":
             return msgspec.convert(event, TranscriptEvent)
+        case "reasoning":
+            return msgspec.convert(event, ReasoningEvent)
+        case "tool_call":
+            return ToolCallEvent(**about, call=msgspec.convert(event, ToolCall))
         case "done":
             return msgspec.convert(event, DoneEvent)
     return None
@@ -90,6 +97,8 @@ def _choice(response: Response) -> Reply:
         text=_text(response),
         audio=_audio(response),
         transcript=response.event.get("transcript"),
+        reasoning=response.event.get("reasoning"),
+        tool_calls=msgspec.convert(response.event.get("tool_calls", []), list[ToolCall]),
         image=_image(response),
         video=_video(response),
         latents=_latents(response),

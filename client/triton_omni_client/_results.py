@@ -58,6 +58,25 @@ class TranscriptEvent(Event):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ReasoningEvent(Event):
+    """The next piece of what the model thinks before it answers."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, as in OpenAI's API
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCallEvent(Event):
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ProgressEvent(Event):
     """Denoising step `step` of `steps` is done."""
 
@@ -101,6 +120,8 @@ class Reply:
     text: str
     audio: Audio | None  # None when nothing was spoken
     transcript: str | None  # None unless it was asked for
+    reasoning: str | None
+    tool_calls: list[ToolCall]
     image: Image | None
     video: Video | None
     latents: NDArray[np.float32] | None
@@ -108,6 +129,15 @@ class Reply:
     usage: Usage
     stages: dict[str, StageMetrics]
     choices: tuple["Reply", ...] = field(default=(), repr=False)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """As the assistant's turn in a later request's `messages`."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
     @property
     def images(self) -> list[Image]:

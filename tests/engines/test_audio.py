@@ -7,7 +7,7 @@ import av
 import numpy as np
 import pytest
 
-from triton_omni.engines.audio import decode
+from triton_omni.engines import audio
 from triton_omni.protocol.errors import RequestError
 
 RATE = 16000
@@ -19,6 +19,10 @@ COMPRESSED = [
     ("adts", "aac"),
     ("webm", "libopus"),
 ]
+
+
+def decode(files, rate, max_seconds=600):
+    return audio.decode({f"audio {n}": file for n, file in enumerate(files, 1)}, rate, max_seconds)
 
 
 def tone(rate, seconds=2):

@@ -19,6 +19,7 @@ def rotated():
     )
 
 
+MOST = 80_000_000
 GREY = photo().convert("L")
 
 
@@ -37,13 +38,13 @@ GREY = photo().convert("L")
     ],
 )
 def test_a_picture_is_seen_as_a_person_sees_it(file, seen):
-    assert np.abs(pixels(decode(file, "image 1")) - pixels(seen.convert("RGB"))).max() <= 4
+    assert np.abs(pixels(decode(file, "image 1", MOST)) - pixels(seen.convert("RGB"))).max() <= 4
 
 
 def test_a_mask_marks_what_is_white_or_else_what_is_transparent():
     marked = Image.fromarray(np.array([[255, 0]], np.uint8))
     cut_out = Image.fromarray(np.array([[[9, 9, 9, 0], [255, 255, 255, 255]]], np.uint8))
-    assert [pixels(decode_mask(file_of(mask), "mask")).tolist() for mask in (marked, cut_out)] == [
+    assert [pixels(decode_mask(file_of(mask), "mask", MOST)).tolist() for mask in (marked, cut_out)] == [
         [[255, 0]]
     ] * 2
 
@@ -59,13 +60,13 @@ def test_a_mask_marks_what_is_white_or_else_what_is_transparent():
 )
 def test_what_is_no_picture_is_refused(file, cause):
     with pytest.raises(RequestError, match=cause):
-        decode(file, "image 1")
+        decode(file, "image 1", MOST)
 
 
 def test_a_huge_picture_in_a_small_file_is_refused_from_its_header():
     Image.new("1", (12_000, 12_000)).save(file := io.BytesIO(), "PNG")
     with pytest.raises(RequestError, match=r"413 .* image 1 has more than"):
-        decode(file.getvalue()[:100], "image 1")
+        decode(file.getvalue()[:100], "image 1", MOST)
 
 
 @given(
@@ -74,6 +75,6 @@ def test_a_huge_picture_in_a_small_file_is_refused_from_its_header():
 def test_a_damaged_file_gives_a_picture_or_a_clients_error(format, at, junk):
     file = file_of(photo(16, 16), format)
     try:
-        assert decode(file[:at] + junk + file[at + len(junk) :], "image 1").mode == "RGB"
+        assert decode(file[:at] + junk + file[at + len(junk) :], "image 1", MOST).mode == "RGB"
     except RequestError as error:
         assert error.status in (400, 413)

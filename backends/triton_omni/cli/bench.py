@@ -24,7 +24,18 @@ PROMPTS = (
 # Not among those that are measured, so that no cache holds one of them beforehand.
 _WARM_UP_PROMPT = "Say hello, and tell me what you can do."
 _DEFAULT_MAX_TOKENS = 80
-_ARGUMENTS_OF_STREAM = {"self", "text", "messages", "audio", "image", "mask", "modalities", "timeout"}
+_ARGUMENTS_OF_STREAM = {
+    "self",
+    "text",
+    "messages",
+    "audio",
+    "image",
+    "video",
+    "mask",
+    "tools",
+    "modalities",
+    "timeout",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", type=Path, action="append", metavar="FILE", help="a picture to send; may be repeated"
     )
+    parser.add_argument(
+        "--video", type=Path, action="append", metavar="FILE", help="a video to send; may be repeated"
+    )
     parser.add_argument("--mask", type=Path, metavar="FILE", help="white where the picture is to be changed")
     parser.add_argument(
         "--out",
@@ -36,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FILE",
         help="a .wav, .png, .mp4 or .npy (latents) to make; may be repeated; each turn replaces it",
+    )
+    parser.add_argument(
+        "--say", metavar="TEXT", help="have it speak this text, in place of a reply of its own"
     )
     parser.add_argument("--voice", help="who speaks the reply")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="the longest reply, in tokens")
@@ -64,17 +70,22 @@ def run(args: argparse.Namespace) -> int:
         if not files and "text" not in description.modalities:
             suffix = SUFFIXES[description.modalities[0]]
             raise SetupError(f"this pipeline writes no text; add a file to make, as in --out reply{suffix}")
-        if args.audio and "transcript" in description.modalities:
+        # A listener's transcript is free. A thinker would have to write one first.
+        if args.audio and stage_giving("transcript", description) not in (
+            None,
+            stage_giving("text", description),
+        ):
             modalities.append("transcript")
         options = {
             "modalities": modalities,
             "max_tokens": args.max_tokens,
             "temperature": args.temperature,
             "seed": args.seed,
+            "reply": args.say,
             "stages": _voice_settings(description, args.voice) | _drawing_settings(description, args, files),
         }
-        media = {"audio": args.audio, "image": args.image, "mask": args.mask}
-        if args.text is None and not any(media.values()):
+        media = {"audio": args.audio, "image": args.image, "video": args.video, "mask": args.mask}
+        if args.text is None and args.say is None and not any(media.values()):
             return _converse(client, options, files)
         show_reply(client.stream(args.text, **media, **options), files)
     return 0

@@ -23,7 +23,9 @@ from triton_omni_client import (
     ImageEvent,
     LatentsEvent,
     ProgressEvent,
+    ReasoningEvent,
     TextEvent,
+    ToolCallEvent,
     TranscriptEvent,
     Video,
     VideoEvent,
@@ -72,6 +74,10 @@ def show_reply(events: Iterable[Event], files: Mapping[str, Path]) -> ShownReply
                     made["video"] = event.video
                 case LatentsEvent():
                     made["latents"] = event.latents
+                case ReasoningEvent(text=text):
+                    print(printable(text), end="", file=sys.stderr, flush=True)
+                case ToolCallEvent(call=call):
+                    note(f"Tool call: {call.name}({call.arguments})")
                 case TranscriptEvent(text=text):
                     note(f"Heard: {text}")
                 case DoneEvent():

@@ -1,7 +1,7 @@
 """Decodes a request's audio files, from their bytes alone."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain, groupby
 
 import av
@@ -13,10 +13,12 @@ from triton_omni.protocol.errors import RequestError, Status, invalid
 
 Samples = NDArray[np.float32]  # [samples], mono, in [-1, 1]
 
-MAX_SECONDS = 600
 _FORMATS = "WAV, MP3, FLAC, Ogg, M4A, AAC or WebM"
 # FFmpeg also takes playlists and scripts, and opens the paths and addresses that they name.
-_OPTIONS = {"format_whitelist": "wav,mp3,flac,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
+_OPTIONS = {
+    "format_whitelist": "wav,mp3,flac,ogg,mov,aac,matroska,avi,mpegts,gif",
+    "protocol_whitelist": "none",
+}
 _RATES = range(1_000, 768_001)  # the resampler's memory grows with the ratio of the rates
 
 
@@ -24,8 +26,12 @@ class _Unreadable(Exception):
     """Its text follows the name of the input."""
 
 
-def decode(files: Sequence[bytes | memoryview], rate: int, max_seconds: float = MAX_SECONDS) -> list[Samples]:
-    """Each file as mono samples at `rate`. Together they may last `max_seconds`."""
+def open_file(file: bytes) -> InputContainer:
+    return av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore")
+
+
+def decode(files: Mapping[str, bytes | memoryview], rate: int, max_seconds: float) -> list[Samples]:
+    """Each file, by its name, as mono samples at `rate`. Together they may last `max_seconds`."""
     recordings = []
     seconds = 0.0
 
@@ -36,12 +42,11 @@ def decode(files: Sequence[bytes | memoryview], rate: int, max_seconds: float = 
             if seconds > max_seconds + 1e-3:
                 raise RequestError(
                     Status.TOO_LARGE,
-                    f"{name} is too long: a request's audio may last {max_seconds:g} seconds in all",
+                    f"{name} is too long: the limit is {max_seconds:g} seconds",
                 )
             yield frame
 
-    for number, file in enumerate(files, 1):
-        name = f"audio {number}"
+    for name, file in files.items():
         try:
             recordings.append(_resample(within_limit(_frames(bytes(file)), name), rate))
         except _Unreadable as error:
@@ -55,7 +60,7 @@ def decode(files: Sequence[bytes | memoryview], rate: int, max_seconds: float = 
 def _frames(file: bytes) -> Iterator[av.AudioFrame]:
     if not file:
         raise _Unreadable("is not a recording (the file is empty)")
-    with av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+    with open_file(file) as container:
         if not container.streams.audio:
             raise _Unreadable("is not a recording (the file has no sound track)")
         seconds, packets, damaged = 0.0, 0, 0

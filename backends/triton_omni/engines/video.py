@@ -1,12 +1,106 @@
-"""MP4 files that browsers play."""
+"""Frames from a request's bytes, and MP4 files that browsers play."""
 
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
 import av
 import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
 from numpy.typing import NDArray
+from PIL import Image
+
+from triton_omni.engines import audio
+from triton_omni.protocol.errors import RequestError, Status, invalid
+from triton_omni.protocol.kinds import InputLimits
+
+_MOST_FRAMES_IN_A_SECOND = 240
+
+
+class Film:
+    """Its length and size are found, and checked, from its packets and its first frame."""
+
+    def __init__(self, file: bytes | memoryview, name: str, limits: InputLimits) -> None:
+        self._file, self._name, self._limits = bytes(file), name, limits
+        with self._open() as (container, stream):
+            self._has_sound = bool(container.streams.audio)
+            self.seconds = self._measure(container, stream)
+        with self._open() as (container, stream):
+            if (first := next(container.decode(stream), None)) is None:
+                raise invalid(f"{name} is not a video (it holds no frames)")
+            width, height = round(first.width * (stream.sample_aspect_ratio or 1)) or 1, first.height
+            self._turns = round(first.rotation / 90) % 4  # counter-clockwise
+            self.size = (height, width) if self._turns % 2 else (width, height)
+
+    def frames(self, times: Iterable[float], size: tuple[int, int]) -> NDArray[np.uint8]:
+        """What is on show at each time, upright: [times, height, width, 3]."""
+        pictures = []
+        with self._open() as (container, stream):
+            stream.thread_type = "AUTO"
+            decoded = container.decode(stream)
+            shown = next(decoded)
+            start, coming = shown.time or 0, next(decoded, None)
+            for time in times:
+                while coming is not None and (coming.time or 0) - start <= time + 1e-3:
+                    shown, coming = coming, next(decoded, None)
+                picture = shown.to_image().rotate(90 * self._turns, expand=True)
+                pictures.append(np.asarray(picture.resize(size, Image.Resampling.BICUBIC)))
+        return np.stack(pictures)
+
+    def sound(self, rate: int) -> audio.Samples | None:
+        if not self._has_sound:
+            return None
+        return audio.decode(
+            {f"the sound of {self._name}": self._file}, rate, self._limits.max_video_seconds + 1
+        )[0]
+
+    def _measure(self, container: InputContainer, stream: VideoStream) -> float:
+        """A recorder writes no duration, and a file that is cut off has a wrong one."""
+        most, base = self._limits.max_video_seconds, float(stream.time_base or 0)
+        start, end, count = float("inf"), float("-inf"), 0
+        for packet in container.demux(stream):
+            if packet.size:
+                at, count = (packet.pts if packet.pts is not None else packet.dts) or 0, count + 1
+                start, end = min(start, at), max(end, at + (packet.duration or 0))
+                if (end - start) * base > most + 0.1 or count > most * _MOST_FRAMES_IN_A_SECOND:
+                    raise RequestError(
+                        Status.TOO_LARGE, f"{self._name} is too long: the limit is {most} seconds"
+                    )
+        seconds = max((end - start) * base if count else 0, 1e-3)
+        promised = (stream.duration or 0) * base if container.format.name.startswith(("mov", "avi")) else 0
+        if container.format.name.startswith("matroska") and not self._has_sound:
+            promised = (container.duration or 0) / av.time_base
+        if seconds < 0.9 * promised - 0.5:
+            raise invalid(f"{self._name} is not whole (the file is cut off after {seconds:.1f} seconds)")
+        return seconds
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
+        name, most = self._name, self._limits.max_image_pixels
+        if not self._file:
+            raise invalid(f"{name} is not a video (the file is empty)")
+        try:
+            with audio.open_file(self._file) as container:
+                # A song's cover counts as a video stream.
+                streams = [
+                    s for s in container.streams.video if not s.disposition & s.disposition.attached_pic
+                ]
+                if not streams or streams[0].codec_context is None:
+                    raise invalid(
+                        f"{name} is not a video (the file has no picture track that can be decoded)"
+                    )
+                if streams[0].width * streams[0].height > most:
+                    raise RequestError(Status.TOO_LARGE, f"{name} has frames of more than {most:,} pixels")
+                streams[0].codec_context.options = {"max_pixels": str(most)}  # for a size that changes later
+                yield container, streams[0]
+        except (av.FFmpegError, OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise invalid(
+                f"{name} is not a whole MP4, MOV, WebM, MKV, AVI, TS or GIF file ({cause})"
+            ) from None
 
 
 def mp4(frames: NDArray[np.uint8], fps: float, sound: NDArray[np.float32] | None, sample_rate: int) -> bytes:

@@ -5,17 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from triton_omni.orchestrator.flight import Replica
 from triton_omni.orchestrator.output import Client, Response
 from triton_omni.orchestrator.plan import Planner
-from triton_omni.orchestrator.request import (
-    MAX_AUDIO_BYTES,
-    MAX_CHOICES,
-    MAX_FILES,
-    MAX_IMAGE_BYTES,
-    MAX_TEXT_BYTES,
-    Received,
-)
+from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.request import MAX_CHOICES
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, invalid
 from triton_omni.protocol.messages import Describe, Description, Failed, FromStage, StageInfo
@@ -23,7 +19,7 @@ from triton_omni.protocol.params import unknown
 
 
 def check_control(received: Received) -> None:
-    message = received.json("control", dict[str, Any])
+    message = received.json("control", dict[str, Any], 2**20)
     if message.get("type") != "describe":
         raise invalid(f"control: {unknown('type', message.get('type'), ['describe'])}")
     # Operators' clients send their token with every message.
@@ -66,13 +62,7 @@ class Survey:
     def _description(self) -> dict[str, Any]:
         pipeline = self._pipeline
         infos = {name: self._infos[name] for name in pipeline.stages}
-        request_limits = {
-            "max_text_bytes": MAX_TEXT_BYTES,
-            "max_audio_bytes": MAX_AUDIO_BYTES,
-            "max_image_bytes": MAX_IMAGE_BYTES,
-            "max_files": MAX_FILES,
-            "max_n": MAX_CHOICES,
-        }
+        request_limits = msgspec.structs.asdict(pipeline.limits) | {"max_n": MAX_CHOICES}
         inputs = {
             each
             for name, info in infos.items()
@@ -84,7 +74,7 @@ class Survey:
             "type": "description",
             "name": pipeline.name,
             "models": {name: pipeline.model_of(name) for name in infos},
-            "inputs": [name for name in ("text", "audio", "image", "mask") if name in inputs],
+            "inputs": [name for name in ("text", "audio", "image", "video", "mask") if name in inputs],
             "modalities": list(gives),
             "voices": [voice for info in infos.values() for voice in info.voices],
             "sample_rate": next((info.sample_rate for info in infos.values() if info.sample_rate), None),

@@ -18,6 +18,7 @@ from triton_omni.protocol.messages import (
     FromStage,
     InputEnd,
     Start,
+    Text,
     ToStage,
     stream_of,
 )
@@ -110,8 +111,11 @@ class _Choice:
             media = tuple(each for each in request.media if each.modality in task.inputs)
             wants = task.wants | {"progress"} if request.stream else task.wants
             fed = task.source is not None
+            tools = request.tools if turns else None
             replicas[name].send(
-                Start(job, wants, task.params, seed, DEADLINE_SECONDS, fed, turns, media, task.companion)
+                Start(
+                    job, wants, task.params, seed, DEADLINE_SECONDS, fed, turns, media, task.companion, tools
+                )
             )
 
     @property
@@ -126,9 +130,12 @@ class _Choice:
         ):
             leg.first_output_ms = self._now_ms()
         for fed in self._fed_by(stage):
-            if stream in fed.task.takes:
+            if stream in fed.task.takes and (not isinstance(data, Text) or data.spoken):
                 fed.replica.send(data)
-        if stream in self._modalities or stream == "progress":
+        if ("text" if stream == "reasoning" else stream) in self._modalities or stream in (
+            "progress",
+            "tool_call",
+        ):
             self.output.add(data)
 
     def finish(self, stage: str, message: Finished) -> None:
@@ -152,7 +159,9 @@ class _Choice:
         reasons = {end.reason for _, end in ends.values()}
         thinkers = [end for leg, end in ends.values() if "text" in leg.task.inputs]
         return {
-            "finish_reason": next(reason for reason in ("abort", "length", "stop") if reason in reasons),
+            "finish_reason": next(
+                reason for reason in ("abort", "length", "tool_calls", "stop") if reason in reasons
+            ),
             "usage": {
                 "prompt_tokens": sum(end.prompt_tokens for end in thinkers),
                 "completion_tokens": sum(end.completion_tokens for end in thinkers),

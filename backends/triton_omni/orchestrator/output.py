@@ -14,7 +14,9 @@ from triton_omni.protocol.messages import (
     Image,
     Latents,
     Progress,
+    Reasoning,
     Text,
+    ToolCall,
     Transcript,
     Video,
     stream_of,
@@ -55,7 +57,13 @@ class Output:
         if self._request.stream:
             self._client.send(Response({"type": stream_of(data), **self._about, **fields}, outputs))
             return
-        self._fields |= {"transcript": data.text} if isinstance(data, Transcript) else fields
+        match data:
+            case Transcript() | Reasoning():
+                self._fields[stream_of(data)] = self._fields.get(stream_of(data), "") + data.text
+            case ToolCall():
+                self._fields.setdefault("tool_calls", []).append(fields)
+            case _:
+                self._fields |= fields
         for modality, piece in outputs.items():
             self._pieces.setdefault(modality, []).append(piece)
 
@@ -70,8 +78,10 @@ class Output:
         match data:
             case Text():
                 return {}, {"text": data.text.encode()}
-            case Transcript():
+            case Transcript() | Reasoning():
                 return {"text": data.text}, {}
+            case ToolCall():
+                return {"id": data.id, "name": data.name, "arguments": data.arguments}, {}
             case Audio():
                 form = {"sample_rate": data.sample_rate, "channels": data.channels}
                 return form, {"audio": bytes(data.samples.data)}

@@ -38,6 +38,9 @@ class Planner:
             name: kind.inputs - (taken - {"text"}) if kind.open_ended else kind.inputs
             for name, kind in self._kinds.items()
         }
+        for name, stage in self._stages.items():
+            if stage.source and "transcript" in self._kinds[name].takes:  # its listener hears for it
+                self.inputs[name] -= {"audio"}
 
     def plan(self, request: Request) -> dict[str, Task]:
         """In the pipeline's order. Stages that the modalities do not need are left out."""
@@ -61,10 +64,10 @@ class Planner:
             if modality not in self.givers:
                 raise invalid(f"modalities: {unknown('modality', modality, self.givers)}")
             name = self.givers[modality]
-            if not can_run(name):
-                raise invalid(
-                    f"modalities: {modality} needs {' or '.join(tasks[name].inputs)} in the request"
-                )
+            if modality == "transcript" and not any(
+                m.modality == "audio" and m.turn == -1 for m in request.media
+            ):
+                raise invalid("modalities: transcript needs audio in the request's last turn")
             tasks[name].wants |= {modality}
             while (source := self._stages[name].source) and can_run(source):
                 tasks[name].source = source
@@ -78,6 +81,8 @@ class Planner:
         for modality in present - {"text"}:
             if not any(modality in task.inputs for task in tasks.values()):
                 raise invalid(f"this pipeline takes no {modality} input")
+        if request.tools and not any("tool_choice" in params[name].__struct_fields__ for name in tasks):
+            raise invalid("no stage that this request needs takes tools")
         return tasks
 
     def _params(self, name: str, request: Request) -> Struct:

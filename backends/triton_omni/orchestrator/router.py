@@ -8,7 +8,8 @@ from triton_omni.orchestrator.control import Survey, check_control, refuse
 from triton_omni.orchestrator.flight import Flight, Replica
 from triton_omni.orchestrator.output import Client
 from triton_omni.orchestrator.plan import Planner
-from triton_omni.orchestrator.request import Received, parse_request
+from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.request import parse_request
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, Status
 from triton_omni.protocol.kinds import Catalog
@@ -35,7 +36,7 @@ class Router:
                     work = Survey(self._pipeline, self._planner, self._least_loaded(self._replicas), client)
                     self._open[work.id] = work
             else:
-                request = parse_request(received, self._pipeline.system_prompt)
+                request = parse_request(received, self._pipeline)
                 tasks = self._planner.plan(request)
                 with self._lock:
                     work = Flight(request, tasks, self._least_loaded(tasks), client)

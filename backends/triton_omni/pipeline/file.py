@@ -12,7 +12,7 @@ import yaml
 from triton_omni.pipeline.checks import check_pipeline
 from triton_omni.pipeline.spec import FORMAT, Pipeline, StageSpec
 from triton_omni.protocol.errors import SetupError
-from triton_omni.protocol.kinds import Catalog
+from triton_omni.protocol.kinds import Catalog, InputLimits
 from triton_omni.protocol.params import NoParams, convert, unknown
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
@@ -49,9 +49,13 @@ def read_pipeline(
             document |= _with_folder({"model": model}, Path.cwd())
         for setting in settings:
             _apply(setting, stages)
-        pipeline = convert(document | {"stages": {}}, Pipeline)
+        pipeline = convert(document | {"stages": {}, "limits": {}}, Pipeline)
+        try:
+            limits = convert(_mapping(document.get("limits", {}), "it", "max_files"), InputLimits)
+        except ValueError as error:
+            raise ValueError(f"limits: {error}") from None
         specs = {name: _stage(name, stage, catalog) for name, stage in stages.items()}
-        pipeline = msgspec.structs.replace(pipeline, stages=specs)
+        pipeline = msgspec.structs.replace(pipeline, stages=specs, limits=limits)
         if model is not None and all(stage.model for stage in specs.values()):
             raise ValueError("every stage names its own model, so --model would do nothing; use --set")
         check_pipeline(pipeline, catalog)
@@ -62,6 +66,8 @@ def read_pipeline(
 
 def pipeline_text(pipeline: Pipeline) -> str:
     document = {"format": FORMAT, "name": pipeline.name} | msgspec.to_builtins(pipeline)
+    if not document.get("limits"):
+        document.pop("limits", None)
     document["stages"] = document.pop("stages")
     for stage in document["stages"].values():
         stage |= stage.pop("options", {})

@@ -23,8 +23,10 @@ __all__ = ["TritonPythonModel"]
 _OMNI_INPUTS = {
     "text_input": ("STRING", 1),
     "messages": ("STRING", 1),
+    "tools": ("STRING", 1),
     "audio": ("STRING", -1),
     "image": ("STRING", -1),
+    "video": ("STRING", -1),
     "mask": ("STRING", 1),
     "modalities": ("STRING", -1),
     "sampling_parameters": ("STRING", 1),

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Struct
 
 FORMAT = 1
@@ -54,6 +54,7 @@ class Pipeline(Struct, frozen=True):
     name: str = "omni"
     model: _Model | None = None
     system_prompt: str | None = None
+    limits: InputLimits = InputLimits()
 
     def replicas(self) -> Iterator[Replica]:
         prefix = "" if self.name == "omni" else f"{self.name}_"
@@ -76,6 +77,7 @@ class Pipeline(Struct, frozen=True):
             tuple(gpus),
             spec.options,
             spec.defaults,
+            self.limits,
         )
 
     def changed(self, stage: str, **changes: Any) -> "Pipeline":

@@ -26,5 +26,10 @@ def invalid(message: str) -> RequestError:
     return RequestError(Status.INVALID_REQUEST, message)
 
 
+def too_long(prompt: int, context: int, at_least: bool = False) -> RequestError:
+    length = f"at least {prompt}" if at_least else prompt
+    return invalid(f"the prompt has {length} tokens, and the context holds {context} with the reply")
+
+
 class SetupError(Exception):
     """A pipeline, model or machine that cannot work. Its text names the cause and the way out."""

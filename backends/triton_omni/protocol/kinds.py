@@ -4,10 +4,23 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from triton_omni.protocol.messages import Struct
-from triton_omni.protocol.params import NoParams
+from triton_omni.protocol.params import Count, NoParams
+
+
+class InputLimits(Struct, frozen=True):
+    """On one request. The orchestrator checks the first three, and a stage the rest, as it opens a file."""
+
+    max_text_bytes: Count = 2**20
+    max_media_bytes: Count = 2**28
+    max_files: Count = 64
+    max_image_pixels: Annotated[int, Meta(ge=1, le=178_000_000)] = 80_000_000  # Pillow opens no more
+    max_audio_seconds: Count = 600
+    max_video_seconds: Count = 600
 
 
 @dataclass(frozen=True)
@@ -23,6 +36,7 @@ class StageConfig:
     gpus: tuple[int, ...] = ()  # of which `device` is the first
     options: dict[str, Any] = field(default_factory=dict)  # checked, and of the kind's own type
     defaults: dict[str, Any] = field(default_factory=dict)
+    limits: InputLimits = field(default_factory=InputLimits)
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Kind:
     params: type[Struct]
     gives: frozenset[str]  # streams: modalities, and the names of span sequences
     takes: frozenset[str] = frozenset()  # streams of the stage that feeds it
-    inputs: frozenset[str] = frozenset()  # what it reads of the request: "text", "audio", "image", "mask"
+    inputs: frozenset[str] = frozenset()  # what it reads of the request: "text", and files by modality
     trained_with: str | None = None  # the kind whose spans it reads, which must run the same model
     uses_gpu: bool = True
     options: type[Struct] = NoParams  # its own keys in a pipeline file

@@ -10,8 +10,8 @@ import msgspec
 
 from triton_omni.protocol.errors import Status
 
-Role = Literal["system", "user", "assistant"]
-FinishReason = Literal["stop", "length", "abort"]
+Role = Literal["system", "user", "assistant", "tool"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 # The streams that a client can ask for.
 MODALITIES = ("text", "audio", "transcript", "image", "video", "latents")
 
@@ -42,12 +42,32 @@ class Text(Message, frozen=True):
     """The next piece of the reply, in whole characters."""
 
     text: str
+    spoken: bool = True  # if not, it is for the client alone
+
+
+class Reasoning(Message, frozen=True):
+    text: str
+
+
+class ToolCall(Message, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class Heard(Struct, frozen=True):
+    """One file's words, and its place as in `Media`."""
+
+    turn: int
+    at: int
+    text: str
 
 
 class Transcript(Message, frozen=True):
-    """All that the user said."""
+    """All that the user said in the last turn."""
 
     text: str
+    files: tuple[Heard, ...] = ()  # of every turn
 
 
 class Audio(Message, frozen=True):
@@ -94,25 +114,38 @@ class Span(Message, frozen=True):
     final: bool = False
 
 
-Data = Text | Transcript | Audio | Image | Video | Latents | Progress | Span
+Data = Text | Reasoning | ToolCall | Transcript | Audio | Image | Video | Latents | Progress | Span
 
 
 def stream_of(data: Data) -> str:
     """The name by which a kind gives or takes this data."""
+    if isinstance(data, ToolCall):
+        return "tool_call"
     return data.sequence if isinstance(data, Span) else type(data).__name__.lower()
 
 
 # From the orchestrator to a stage.
 
 
+class Called(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
 class Turn(Struct, frozen=True):
     role: Role
     text: str
+    calls: tuple[Called, ...] = ()  # an assistant's
+    call_id: str | None = None  # that a tool answers
 
 
 class Media(Struct, frozen=True):
-    modality: Literal["audio", "image", "mask"]
+    modality: Literal["audio", "image", "video", "mask"]
     file: Array  # uint8 [bytes]: an encoded file
+    name: str = "the file"  # in errors, as in "image 2"
+    turn: int = -1  # counted from the end
+    at: int = 0  # the characters of that turn's text before it
 
 
 class Start(Message, frozen=True):
@@ -122,8 +155,9 @@ class Start(Message, frozen=True):
     timeout: float  # seconds; a duration, since two machines do not share a clock
     fed: bool = False  # an earlier stage feeds this job, until `InputEnd`
     turns: tuple[Turn, ...] = ()
-    media: tuple[Media, ...] = ()  # of the last turn
+    media: tuple[Media, ...] = ()  # in their order
     companion: str | None = None  # a second prompt, encoded beside the first for the stage that is fed
+    tools: str | None = None  # JSON
 
     @property
     def user_text(self) -> str:

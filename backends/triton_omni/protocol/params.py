@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -29,9 +29,27 @@ class SamplingParams(Struct, frozen=True):
     ignore_eos: bool = False
 
 
+class _Name(Struct, frozen=True):
+    name: str
+
+
+class NamedTool(Struct, frozen=True):
+    function: _Name
+    type: Literal["function"] = "function"
+
+
 class ThinkerParams(SamplingParams, frozen=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reply: str | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+
+
+class OmniThinkerOptions(Struct, frozen=True):
+    """A larger picture or video is scaled down to fit."""
+
+    max_image_tokens: Annotated[int, Meta(ge=4, le=2**20)] | None = None
+    max_video_tokens: Annotated[int, Meta(ge=4, le=2**20)] | None = None
 
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -16,7 +16,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_omni.orchestrator.link import Link
 from triton_omni.orchestrator.output import Response
-from triton_omni.orchestrator.request import Received
+from triton_omni.orchestrator.received import Received
 from triton_omni.orchestrator.router import Router
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, Status

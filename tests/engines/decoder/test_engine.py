@@ -36,7 +36,7 @@ def drain(decoder, made):
 
 
 def step(decoder, made):
-    for sequence, _, tokens, _ in decoder.step():
+    for sequence, _, _, tokens, _ in decoder.step():
         made.setdefault(sequence, []).extend(tokens)
 
 

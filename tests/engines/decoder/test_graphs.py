@@ -47,7 +47,7 @@ def generate(model, limits, record):
     while decoder.admit() or decoder.running:
         for sequence in decoder.running:
             sequence.fed_row = place.put(torch.randn(64, generator=random))
-        for sequence, _, tokens, _ in decoder.step():
+        for sequence, _, _, tokens, _ in decoder.step():
             made[sequence] += tokens
     return list(made.values())
 

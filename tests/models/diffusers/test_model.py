@@ -17,6 +17,7 @@ from triton_omni.models.diffusers import PipelineOptions, batching
 from triton_omni.models.diffusers.capabilities import Capabilities
 from triton_omni.models.diffusers.model import PipelineModel
 from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import InputLimits
 from triton_omni.protocol.messages import Media
 
 KIND = "diffusers.pipeline"
@@ -127,5 +128,8 @@ def test_warm_up_has_one_frame_or_two_with_audio(tmp_path, declared, frames):
         apart=None,
     )
     assert (
-        PipelineModel(parts, PipelineOptions(**declared)).trial({}, largest=False).params.num_frames == frames
+        PipelineModel(parts, PipelineOptions(**declared), InputLimits())
+        .trial({}, largest=False)
+        .params.num_frames
+        == frames
     )

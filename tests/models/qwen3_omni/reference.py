@@ -16,7 +16,10 @@ class Expected(NamedTuple):
 
 @cache
 def load(folder):
-    return AutoTokenizer.from_pretrained(folder), Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder)
+    model = Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder)
+    # In transformers 5.27, the talker fails for want of this when a prompt has both sound and pictures.
+    model.talker.config.audio_config = model.thinker.config.audio_config
+    return AutoTokenizer.from_pretrained(folder), model
 
 
 def user(text):
@@ -24,10 +27,12 @@ def user(text):
 
 
 @torch.inference_mode()
-def expect(folder, messages, tokens, frames, voice="ethan"):
+def expect(folder, messages, tokens, frames, voice="ethan", inputs=None):
     """transformers speaks all but its last token and decodes all but its last frame, so it gets one more."""
     tokenizer, model = load(folder)
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    inputs = inputs or tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
     given = []
     with model.code2wav.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0])):
         ids, _ = model.generate(

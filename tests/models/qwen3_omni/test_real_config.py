@@ -13,13 +13,14 @@ from triton_omni.engines.decoder.step import DecodeStep
 from triton_omni.engines.hub import shards
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.thinker.model import LanguageModel
+from triton_omni.engines.thinker.towers import Towers
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni.checkpoint import PREFIXES
 from triton_omni.models.qwen3_omni.talker_model import TalkerModel
+from triton_omni.models.qwen3_omni.thinker import TOWERS
 from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
 
 META = Placement(torch.device("meta"), torch.bfloat16)
-FOR_MEDIA_INPUT = ("thinker.audio_tower.", "thinker.visual.", "talker.hidden_projection.")
 
 
 class Watched(dict):
@@ -56,8 +57,7 @@ def load(published, part, build):
     config, tensors = published
     watched = Watched(tensors)
     model = build(config, Weights(watched) / part)
-    own = {name for name in tensors if name.startswith(PREFIXES[part])}
-    assert watched.read == {name for name in own if not name.startswith(FOR_MEDIA_INPUT)}
+    assert watched.read == {name for name in tensors if name.startswith(PREFIXES[part])}
     return model
 
 
@@ -67,18 +67,18 @@ def decode(model):
     return step(step.inputs([], batch=8, pages=16))
 
 
-def test_every_tensor_belongs_to_a_stage_or_to_media_input(published):
-    owners = (*(prefix for prefixes in PREFIXES.values() for prefix in prefixes), *FOR_MEDIA_INPUT)
+def test_every_tensor_belongs_to_a_stage(published):
+    owners = tuple(prefix for prefixes in PREFIXES.values() for prefix in prefixes)
     assert all(name.startswith(owners) for name in published[1])
 
 
 def test_the_thinker_reads_its_own_tensors_and_steps_without_the_host(published):
-    model = load(
-        published,
-        "thinker",
-        lambda c, w: LanguageModel(c.thinker_config.text_config, w, META, frozenset({1})),
-    )
-    outputs = decode(model)
+    def build(config, weights):
+        with torch.device("meta"):
+            Towers(*TOWERS, config.thinker_config, weights, META)
+        return LanguageModel(config.thinker_config.text_config, weights, META, frozenset({1}))
+
+    outputs = decode(load(published, "thinker", build))
     assert (outputs.tokens.shape, outputs.tapped.shape) == ((8, 1), (8, 2048))
 
 

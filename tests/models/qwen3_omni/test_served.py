@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.models.conversations import CONVERSATIONS, model_inputs, openai_messages
 from tests.models.qwen3_omni.reference import expect, user
 from tests.servers import stubs
 from triton_omni_client import AudioEvent, OmniClient, TextEvent
@@ -60,6 +61,16 @@ def test_a_conversation_of_several_turns(client, tiny_omni):
         *user("你好, and then?"),
     ]
     assert_same(ask(client, messages, 8, 16), expect(tiny_omni, messages, 8, 16))
+
+
+@pytest.mark.parametrize("name", CONVERSATIONS)
+def test_files_are_seen_and_heard_as_in_transformers(client, tiny_omni, name):
+    inputs = model_inputs(tiny_omni, "Qwen3OmniMoeProcessor", CONVERSATIONS[name])
+    expected = expect(tiny_omni, None, 8, 10, inputs=inputs)
+    for _ in range(2):  # the second time, from the caches
+        events = ask(client, openai_messages(CONVERSATIONS[name]), 8, 10)
+        assert events[-1].usage.prompt_tokens == inputs["input_ids"].shape[1]
+        assert_same(events, expected)
 
 
 def test_a_thinker_that_is_slower_than_the_talker(client, omni_server, tiny_omni):

@@ -32,7 +32,7 @@ def expected(tiny_omni):
 
 
 def think(stages, **params):
-    return Driven(stages[0], QUESTION, KINDS["thinker"].gives, **params).run()
+    return Driven(stages[0], QUESTION, KINDS["thinker"].gives - {"transcript"}, **params).run()
 
 
 def for_talker(thought):
@@ -50,7 +50,7 @@ def test_the_thinkers_spans_are_the_states_of_transformers(tiny_omni, stages):
     ids = model.thinker.generate(thought.rows("prompt.ids")[None], max_new_tokens=6)
     with torch.inference_mode():
         states = model.thinker(ids, output_hidden_states=True).hidden_states
-    for name, rows in (("embed", states[0][0]), ("hidden", states[2][0, :-1])):
+    for name, rows in (("embed", states[0][0]), ("hidden", states[2][0])):
         ours = torch.cat([thought.rows(f"prompt.{name}"), thought.rows(f"reply.{name}")])
         torch.testing.assert_close(ours, rows, atol=1e-4, rtol=0)
         assert thought.spans(f"prompt.{name}")[-1].final and thought.spans(f"reply.{name}")[-1].final
@@ -89,7 +89,7 @@ def test_spans_shifted_by_one_row_change_the_codes(stages, expected):
 
 def test_an_empty_thought_that_the_template_adds_is_passed_over(stages, expected):
     def with_thought(span):
-        if not span.sequence.startswith("prompt."):
+        if span.sequence not in ("prompt.ids", "prompt.positions", "prompt.embed"):
             return span
         rows = to_tensor(span.rows)
         return replace(span, end=span.end + 2, rows=to_array(torch.cat([rows, rows[-1:], rows[-1:]])))

@@ -33,7 +33,9 @@ def question():
 
 def add(stage, *files, wants=("transcript",), **params):
     sent = []
-    media = tuple(Media("audio", Array("uint8", (len(file),), file)) for file in files)
+    media = tuple(
+        Media("audio", Array("uint8", (len(file),), file), f"audio {n}") for n, file in enumerate(files, 1)
+    )
     job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=media), sent.append)
     with job.guard():
         stage.add(job)

@@ -1,24 +1,27 @@
 """Continuous batching: at any step, sequences join, leave, or sit out until they are fed."""
 
 from collections import deque
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from triton_omni.engines.decoder.limits import Limits
-from triton_omni.engines.decoder.paged import PagedCache, pages_for
+from triton_omni.engines.decoder.paged import PagedCache
 from triton_omni.engines.decoder.runners import EagerRunner, GraphRunner, Record, cuda_graphs, most_rows
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
 from triton_omni.engines.decoder.step import DecodeStep, Head
 from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.prefix import PAGE, pages_for
 
 S = TypeVar("S", bound=Sequence)
 
 
 class Progress(NamedTuple, Generic[S]):
     sequence: S
-    tapped: Tensor  # [rows, hidden]: the states of the rows just computed, at the tapped layer
+    start: int  # the first of the rows just computed
+    tapped: Tensor  # [rows, hidden]: their states, at the tapped layer
     tokens: list[int]  # what was sampled; none if the sequence chose to stop
     prefill: bool = False  # nothing was sampled yet
 
@@ -57,6 +60,7 @@ class Decoder(Generic[S]):
         if sequence in self.running:
             self.running.remove(sequence)
             self._free_slots.append(sequence.slot)
+            self._name_pages(sequence)
             self._cache.release(sequence.pages)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -72,6 +76,9 @@ class Decoder(Generic[S]):
             sequence.slot = self._free_slots.pop()
             self.running.append(self.waiting.popleft())
             self._step.seat(sequence)
+            if sequence.chain:
+                sequence.pages = self._cache.share(sequence.chain.names(sequence.reusable))
+                sequence.computed = len(sequence.pages) * PAGE
             admitted.append(sequence)
         return admitted
 
@@ -96,13 +103,16 @@ class Decoder(Generic[S]):
         while self.running:
             self.step()
 
+    def _name_pages(self, sequence: S) -> None:
+        if sequence.chain:
+            self._cache.name(sequence.pages, sequence.chain.names(sequence.computed))
+
     def _prefill(self) -> list[Progress[S]]:
         chunks, budget = [], self.limits.prefill_chunk
         for each in self.running:
             if size := min(each.unfilled, budget):
                 chunks.append((each, each.computed, each.computed + size))
-                each.computed += size
-                self._cache.grow(each.pages, each.computed)
+                self._cache.grow(each.pages, each.computed + size)
                 budget -= size
         if not chunks:
             return []
@@ -113,10 +123,20 @@ class Decoder(Generic[S]):
         ]
         rotation = self._model.rope(torch.cat(positions, dim=1).to(rows.device))
         attend = self._cache.prefilling([(each.pages, start, end) for each, start, end in chunks])
-        tapped = self._model(rows, rotation, attend, self._tap)[1].split([b - a for _, a, b in chunks])
-        return [
-            Progress(chunk[0], part, [], prefill=True) for chunk, part in zip(chunks, tapped, strict=True)
+        sizes = [end - start for _, start, end in chunks]
+        additions = [
+            (at + offset, added)
+            for (each, start, end), offset in zip(chunks, accumulate([0, *sizes]), strict=False)
+            for at, added in each.additions(start, end)
         ]
+        tapped = self._model(rows, rotation, attend, self._tap, additions)[1].split(sizes)
+        progress = []
+        for (each, start, end), part in zip(chunks, tapped, strict=True):
+            each.computed = end
+            if not each.unfilled:
+                self._name_pages(each)
+            progress.append(Progress(each, start, part, [], prefill=True))
+        return progress
 
     def _decode(self, batch: list[S]) -> list[Progress[S]]:
         for each in batch:
@@ -133,5 +153,5 @@ class Decoder(Generic[S]):
                 each.finish_reason = "length"
             if each.finish_reason:
                 self.remove(each)
-            progress.append(Progress(each, tapped, tokens))
+            progress.append(Progress(each, each.computed - 1, tapped, tokens))
         return progress

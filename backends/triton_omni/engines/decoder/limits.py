@@ -8,7 +8,7 @@ import torch
 
 from triton_omni.engines.decoder.experts import MAX_DECODE_BATCH
 from triton_omni.engines.decoder.transformer import Transformer
-from triton_omni.protocol.errors import SetupError, invalid
+from triton_omni.protocol.errors import SetupError, too_long
 from triton_omni.protocol.kinds import StageConfig
 
 _GB = 2**30
@@ -28,9 +28,7 @@ class Limits:
     def room_after(self, prompt: int) -> int:
         """The longest reply to a prompt of that length."""
         if prompt >= self.max_model_len:
-            raise invalid(
-                f"the prompt has {prompt} tokens, and the context holds {self.max_model_len} with the reply"
-            )
+            raise too_long(prompt, self.max_model_len)
         return self.max_model_len - prompt
 
     @classmethod

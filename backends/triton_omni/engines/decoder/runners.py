@@ -5,9 +5,9 @@ from collections.abc import Sequence as Many
 
 import torch
 
-from triton_omni.engines.decoder.paged import PAGE, pages_for
 from triton_omni.engines.decoder.sequence import Sequence
 from triton_omni.engines.decoder.step import DecodeStep, Inputs, Outputs
+from triton_omni.engines.prefix import PAGE, pages_for
 
 # Attention reads a batch as a rectangle, every row as long as the longest. This bounds its area.
 MAX_RECTANGLE = pages_for(128 * 1024)

@@ -1,10 +1,12 @@
 """One request inside the decoder."""
 
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
+from triton_omni.engines.prefix import Chain
 from triton_omni.protocol.messages import FinishReason, Struct
 from triton_omni.protocol.params import SamplingParams
 
@@ -25,10 +27,16 @@ class Sampling(Struct, frozen=True):
         return Sampling(**{name: getattr(self, name) if v is None else v for name, v in asked.items()})
 
 
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
 class Sequence:
     def __init__(
         self,
-        prompt: Tensor,  # [tokens, hidden]
+        prompt: Rows,  # [tokens, hidden]
         sampling: Sampling,
         seed: int,
         positions: Tensor | None = None,  # [3, tokens]; the last token's three are equal
@@ -40,7 +48,9 @@ class Sequence:
         self.max_tokens = sampling.max_tokens  # its owner may lower this at any step
         self.random = np.random.default_rng(seed % 2**64)
         self.positions = positions
-        self.position_shift = 0 if positions is None else int(positions[0, -1]) + 1 - len(prompt)
+        self._shift = 0 if positions is None else int(positions.max()) + 1 - len(prompt)
+        self.chain: Chain | None = None  # with one, it shares pages with sequences that start alike
+        self.reusable = len(prompt) - 1  # rows that it may take from them
         self.penalised = list(penalised)
         # In a decoder that is fed, the row [hidden] that the next step adds to its input. Until its
         # owner sets one, the sequence sits out.
@@ -51,6 +61,17 @@ class Sequence:
         self.slot = 0  # its row in the decoder's state, once admitted
         self.pages: list[int] = []
         self.reserved = 0  # pages
+
+    def additions(self, start: int, end: int) -> list[tuple[Tensor, Tensor]]:
+        """Prompt rows, counted from `start`, and what is added to them after each of the first layers."""
+        return []
+
+    @property
+    def position(self) -> int:
+        """Of the row that the next step decodes. The reply goes on from the prompt's highest."""
+        if self.positions is not None and self.computed < self.prompt_length:
+            return int(self.positions[0, self.computed])
+        return self.computed + self._shift
 
     @property
     def unfilled(self) -> int:

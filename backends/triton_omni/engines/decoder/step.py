@@ -55,7 +55,9 @@ class DecodeStep:
         self._stops = torch.tensor(sorted(head.stop_tokens), device=device, dtype=torch.long)
 
     def seat(self, sequence: Sequence) -> None:
-        self._next_rows[sequence.slot] = sequence.prompt[-1]
+        self._next_rows[sequence.slot] = sequence.prompt[sequence.prompt_length - 1 : sequence.prompt_length][
+            0
+        ]
         if sequence.sampling.repetition_penalty != 1:
             self._seen[sequence.slot] = False
             self._seen[sequence.slot, sequence.penalised] = True
@@ -68,8 +70,8 @@ class DecodeStep:
         for row, each in enumerate(sequences):
             sampling = each.sampling
             top_k = sampling.top_k if sampling.top_k > 0 else self._head.vocabulary
-            position, must_go_on = each.computed + each.position_shift, each.generated < sampling.min_tokens
-            values = [each.slot, each.computed, position, must_go_on, top_k, *each.pages]
+            must_go_on = each.generated < sampling.min_tokens
+            values = [each.slot, each.computed, each.position, must_go_on, top_k, *each.pages]
             integers[row, : len(values)] = values
             floats[row, :_FLOATS] = sampling.temperature, sampling.top_p, sampling.repetition_penalty
             floats[row, _FLOATS:] = each.random.random(self._head.draws, np.float32)

@@ -1,6 +1,6 @@
 """The Llama and Qwen decoder stack. What a layer has (biases, norms, experts) is read off its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,12 @@ class Transformer:
         self._eps = config.rms_norm_eps
 
     def __call__(
-        self, rows: Tensor, rotation: Rotation, attend: Attend, tap: int | None = None
+        self,
+        rows: Tensor,
+        rotation: Rotation,
+        attend: Attend,
+        tap: int | None = None,
+        additions: Sequence[tuple[Tensor, Tensor]] = (),  # rows [n], and [layers, n, hidden] to add to them
     ) -> tuple[Tensor, Tensor]:
         """rows [tokens, hidden] -> the final states, and transformers' `hidden_states[tap]`."""
         tapped = None
@@ -75,5 +80,8 @@ class Transformer:
             if index == tap:
                 tapped = rows
             rows = layer(rows, rotation, attend)
+            for at, added in additions:
+                if index < len(added):
+                    rows[at] += added[index].to(rows.device)
         rows = rms_norm(rows, (self.hidden,), self._norm, self._eps)
         return rows, rows if tapped is None else tapped

@@ -4,13 +4,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-from torch.nn import functional
-
 from triton_omni.engines.arrays import to_array
 from triton_omni.engines.stage import Job
-from triton_omni.engines.thinker.model import Encoder
+from triton_omni.engines.thinker.engine import Engine
 from triton_omni.engines.thinker.stage import Thinker
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.messages import Array, Data, InputEnd, Span, StageInfo, Text
@@ -27,7 +23,6 @@ class Recipe:
     """How a diffusion model was trained to read its language model."""
 
     tokenize: Callable[[str], list[int]]
-    tap: int | None  # as in transformers' `hidden_states[tap]`; the final states if `None`
     skip: int  # leading rows that are left out
     max_rows: int
 
@@ -46,16 +41,14 @@ class Captioner:
     The companion belongs to the job, so it runs on the same replica and ends with it.
     """
 
-    def __init__(self, encoder: Encoder, recipe: Recipe, chat: Thinker | None = None) -> None:
-        self._encoder, self._recipe, self._chat = encoder, recipe, chat
+    def __init__(self, engine: Engine, recipe: Recipe, chat: Thinker | None = None) -> None:
+        self._engine, self._recipe, self._chat = engine, recipe, chat
         self._orders: dict[str, _Order] = {}
         self._cache: OrderedDict[Ids, Array] = OrderedDict()  # the least recently used first
         self._cached_bytes = 0
         self._encode([tuple(recipe.tokenize(text)) for text in ("A cat.", "")])
-        place, limits = encoder.transformer.place, {"max_caption_tokens": recipe.max_rows}
-        self.info = StageInfo(
-            str(place.device), place.dtype_name, limits=limits | (chat.info.limits if chat else {})
-        )
+        limits = {"max_caption_tokens": recipe.max_rows} | (chat.info.limits if chat else {})
+        self.info = StageInfo(engine.device, engine.dtype, limits=limits)
 
     def add(self, job: Job) -> None:
         if "caption" in job.start.wants:
@@ -128,22 +121,4 @@ class Captioner:
             job.finish("length" if order.cut else "stop")
 
     def _encode(self, prompts: list[Ids]) -> list[Array]:
-        """All prompts in one pass, one after another and without padding."""
-        model, sizes = self._encoder.transformer, [len(ids) for ids in prompts]
-
-        def attend(layer: int, queries: Tensor, kv: Tensor) -> Tensor:
-            return torch.cat(
-                [_causal(*parts) for parts in zip(queries.split(sizes), kv.split(sizes), strict=True)]
-            )
-
-        rows = self._encoder.embed([token for ids in prompts for token in ids])
-        positions = torch.cat([torch.arange(size) for size in sizes]).to(rows.device)
-        states = model(rows, model.rope(positions), attend, self._recipe.tap)[1]
-        return [to_array(part[self._recipe.skip :]) for part in states.split(sizes)]
-
-
-def _causal(queries: Tensor, kv: Tensor) -> Tensor:
-    keys, values = kv.transpose(0, 1)[None].chunk(2, dim=1)
-    queries = queries.transpose(0, 1)[None]
-    mixed = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-    return mixed[0].transpose(0, 1).flatten(1)
+        return [to_array(rows[self._recipe.skip :]) for rows in self._engine.states(list(map(list, prompts)))]

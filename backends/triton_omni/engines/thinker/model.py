@@ -32,10 +32,13 @@ class Encoder:
         self.transformer = Transformer(config, body_of(weights), place)
         self._embeddings = place.put(body_of(weights)["embed_tokens.weight"])
 
-    def embed(self, ids: list[int]) -> Tensor:
-        # Checked here, because on a GPU a bad index ends the process.
+    def check(self, ids: list[int]) -> None:
+        """On a GPU, a bad index would end the process."""
         if ids and max(ids) >= len(self._embeddings):
             raise ValueError(f"the tokenizer gave token {max(ids)}, which the model does not have")
+
+    def embed(self, ids: list[int]) -> Tensor:
+        self.check(ids)
         return self._embeddings[torch.tensor(ids, dtype=torch.long, device=self._embeddings.device)]
 
 

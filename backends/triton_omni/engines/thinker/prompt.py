@@ -1,70 +1,97 @@
-"""A conversation as token ids, through the checkpoint's own chat template."""
+"""A prompt as an engine takes it: ids, and where each file's rows go."""
 
-import inspect
-import json
-import re
-import secrets
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from transformers import AutoTokenizer
-
-from triton_omni.protocol.errors import SetupError, invalid
-from triton_omni.protocol.messages import Turn
+import torch
+from torch import Tensor
 
 
-class ChatTokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        if (processors := folder / "chat_template.json").is_file():
-            self._tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
-        if not self._tokenizer.chat_template:
-            raise SetupError("the model has no chat template; use its instruction-tuned version")
-        self.eos: int | None = self._tokenizer.eos_token_id
-        added = self._tokenizer.added_tokens_decoder
-        self._special = {token.content: number for number, token in added.items() if token.special}
-        names = sorted(self._special, key=len, reverse=True)
-        self._find_special = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
-        # With these a request could bring a template of its own, or change what is returned.
-        self._reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"}
-        self._reserved |= set(self._tokenizer.special_tokens_map)
+@dataclass(eq=False)
+class Feature:
+    """What one encoder reads of one file."""
 
-    def encode(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> list[int]:
-        """Only the template makes special tokens. One that a user typed is spelled out as text."""
-        if reserved := self._reserved & variables.keys():
-            raise invalid(f"chat_template_kwargs cannot set {', '.join(sorted(reserved))}")
-        if self._find_special.search(json.dumps(variables, ensure_ascii=False)):
-            raise invalid("chat_template_kwargs cannot hold special tokens")
-        seam = secrets.token_hex(16)
-        messages = [{"role": turn.role, "content": self._split_special(turn.text, seam)} for turn in turns]
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **variables
-            )
-        except Exception as error:
-            raise invalid(f"the model's chat template refuses this conversation: {error}") from error
-        return self._ids(text, seam)
+    modality: Literal["audio", "image", "video"]
+    key: str  # a hash of the file
+    values: Tensor  # audio [mels, frames], or patches [t * h * w, size]; then what `prepare` made of them
+    tokens: int
+    grid: tuple[int, int, int] = (0, 0, 0)  # t, h, w in patches
+    seconds_per_grid: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _prepared: bool = False
 
-    def encode_in(self, template: str, text: str) -> list[int]:
-        """The same, for a fixed template with `{}` for the text."""
-        seam = secrets.token_hex(16)
-        return self._ids(template.format(self._split_special(text, seam)), seam)
+    def prepare(self, how: Callable[["Feature"], Tensor]) -> None:
+        with self._lock:
+            if not self._prepared:
+                self.values, self._prepared = how(self), True
 
-    def _split_special(self, text: str, seam: str) -> str:
-        return self._find_special.sub(lambda special: special[0][0] + seam + special[0][1:], text)
 
-    def _ids(self, text: str, seam: str) -> list[int]:
-        if seam not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        ids = []
-        for index, part in enumerate(self._find_special.split(text)):
-            if index % 2:
-                ids.append(self._special[part])
-            else:
-                plain = part.replace(seam, "")
-                ids += self._tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True)
-        return ids
+class Placed(NamedTuple):
+    feature: Feature
+    rows: Tensor  # [tokens], ascending
 
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=True)
+
+@dataclass(frozen=True)
+class Block:
+    """What stands for one file, in place of the template's placeholder. It counts from its own first row."""
+
+    ids: list[int]
+    positions: Tensor  # [3, len(ids)]
+    following: int  # the position of the token after it
+    features: tuple[Placed, ...]  # a video, then its sound
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    files: tuple[tuple[Placed, ...], ...] = ()  # the features of each
+    positions: Tensor | None = None  # [3, len(ids)]; without files, they just count
+
+    @classmethod
+    def assemble(cls, ids: list[int], blocks: Sequence[tuple[int, Block]]) -> "Prompt":
+        """Each block replaces the id at its index."""
+        if not blocks:
+            return cls(ids)
+        whole: list[int] = []
+        files, positions, position, taken = [], [], 0, 0
+        for index, block in blocks:
+            positions.append(_counting(position, index - taken))
+            position += index - taken
+            whole += ids[taken:index]
+            files.append(tuple(Placed(feature, rows + len(whole)) for feature, rows in block.features))
+            positions.append(block.positions + position)
+            position += block.following
+            whole += block.ids
+            taken = index + 1
+        positions.append(_counting(position, len(ids) - taken))
+        return cls(whole + ids[taken:], tuple(files), torch.cat(positions, dim=1))
+
+    @property
+    def placed(self) -> list[Placed]:
+        return [each for file in self.files for each in file]
+
+    @property
+    def media_rows(self) -> Tensor:
+        return torch.cat([torch.zeros(0, dtype=torch.long), *(rows for _, rows in self.placed)]).sort().values
+
+    def keys(self) -> list[int]:
+        """The ids, with each file's placeholders named for its content."""
+        keys = list(self.ids)
+        for feature, rows in self.placed:
+            for number, row in enumerate(rows.tolist()):
+                start = 8 * (number % 8)
+                keys[row] = -1 - int(feature.key[start : start + 15], 16)
+        return keys
+
+    def extended(self, ids: list[int]) -> "Prompt":
+        """With the start of its reply."""
+        if self.positions is None:
+            return Prompt(self.ids + ids)
+        more = _counting(int(self.positions.max()) + 1, len(ids))
+        return Prompt(self.ids + ids, self.files, torch.cat([self.positions, more], dim=1))
+
+
+def _counting(start: int, count: int) -> Tensor:
+    return torch.arange(start, start + count).expand(3, -1)

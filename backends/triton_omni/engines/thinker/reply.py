@@ -1,54 +1,218 @@
-"""A reply as it grows, and how much of it is safe to pass on."""
+"""One reply: from the tokens that it is given or that an engine samples, to messages."""
 
+import secrets
 import unicodedata
-from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+import torch
+from torch import Tensor
+
+from triton_omni.engines.arrays import to_array
+from triton_omni.engines.decoder.sequence import Sampling
+from triton_omni.engines.prefix import Chain
+from triton_omni.engines.stage import Job
+from triton_omni.engines.thinker.blocks import Piece, Splitter, read_call
+from triton_omni.engines.thinker.engine import Advance, Generation
+from triton_omni.engines.thinker.prompt import Prompt
+from triton_omni.engines.thinker.states import StateCache, States
+from triton_omni.engines.thinker.text import ReplyText
+from triton_omni.protocol.messages import FinishReason, Reasoning, Span, Text, ToolCall
+from triton_omni.protocol.params import ThinkerParams
+
+_GIVEN_IN_A_STEP = 256
 
 
-class ReplyText:
-    """Holds back half a character, and whatever might begin a stop string."""
+@dataclass(frozen=True)
+class Writer:
+    """What all of a thinker's replies share."""
 
-    def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], min_tokens: int) -> None:
-        self._decode, self._stops, self._min_tokens = decode, stops, min_tokens
-        self.tokens: list[int] = []
-        self.stopped = False
-        self.speakable = False  # something other than space and emoji has been released
-        self._held = ""
-        self._released = 0  # characters
-        self._ends: list[int] = []  # for each decoded token, the length of the text with it
-        self._context = 0  # where decoding starts, since a token's spacing can depend on the one before
+    decode: Callable[[list[int]], str]
+    table: Tensor  # [vocabulary, hidden]: the input embeddings, on the CPU
+    markers: list[int]
+    defaults: Sampling
+    context: int
+    states: StateCache
+
+
+class Reply:
+    """Gives text, reasoning and tool calls, and those of these sequences that someone reads:
+
+    - `markers`: the input embeddings of the writer's markers;
+    - `prompt.ids`, `prompt.positions` [rows, 3], and `prompt.embed`: each id's input embedding;
+    - `prompt.hidden`: each row's tapped state; `prompt.media`: those of the files' rows alone;
+    - `reply.embed` and `reply.hidden`: the same for the tokens that are to be spoken.
+
+    Those lie wholly in the released answer. An answer with nothing to say aloud has none.
+    """
+
+    def __init__(self, job: Job, writer: Writer, prompt: Prompt, given: list[int]) -> None:
+        self.job, self._writer, self._prompt = job, writer, prompt
+        self._wants, params = job.start.wants, job.params(ThinkerParams)
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        self._text = ReplyText(writer.decode, stops, params.min_tokens)
+        self._splitter = Splitter(writer.decode(prompt.ids[-8:]).rstrip().endswith("<think>"))
+        self._tokens = deque(given)  # that the text lacks
+        self._dictated = params.reply is not None
+        self._reason: FinishReason | None = None  # once the text is whole
+        self._stopped = self._dictated  # no token will be added
+        self._called = self._audible = self.begun = False
+        self._answer: deque[tuple[int, int]] = deque()  # ranges of the text that tokens may yet lie in
+        self._judged = 0  # tokens
+        self._spoken: list[int] = []  # indices in the reply
+        self._sent: dict[str, int | None] = {}  # rows of each sequence; `None` after its last
+        job.prompt_tokens = length = len(prompt.ids)
+
+        # The last token's state takes one step more.
+        sampling, extra = writer.defaults.updated(params), int("reply.hidden" in self._wants)
+        most = len(given) if self._dictated and not params.max_tokens else sampling.max_tokens
+        self._max_tokens = min(most, writer.context - length - extra)
+        media = prompt.media_rows
+        self._media = media if "prompt.media" in self._wants else media[:0]
+        tapped = int(self._media[-1]) + 1 if len(self._media) else 0
+        whole = not self._wants.isdisjoint({"prompt.hidden", "reply.hidden"})
+        if whole:
+            tapped = length + extra * max(self._max_tokens, len(given))
+        chain = Chain(prompt.keys() + given)
+        self._states = States(writer.states, chain, tapped, None if whole else self._media)
+        self.generation = None
+        if not self._dictated or self._states.end < tapped:
+            count = 1 if self._dictated else max(1, self._max_tokens - len(given) + extra)
+            sampling = msgspec.structs.replace(sampling, max_tokens=count)
+            self.generation = Generation(
+                prompt.extended(given), sampling, job.start.seed, chain, tapped, self._states.end
+            )
 
     @property
-    def released_tokens(self) -> int:
-        """How many tokens lie wholly in the released text."""
-        return bisect_right(self._ends, self._released)
+    def reason(self) -> FinishReason | None:
+        """Once all is sent."""
+        if not self._reason or any(rows is not None for rows in self._sent.values()):
+            return None
+        return "tool_calls" if self._called and self._reason == "stop" else self._reason
 
-    def extend(self, tokens: list[int], last: bool) -> str:
-        """The text that these tokens release."""
-        self.tokens += tokens
-        known = len(self._ends)
-        before = self._decode(self.tokens[self._context : known])
-        new = self._decode(self.tokens[self._context :])[len(before) :]
-        if last or not new.endswith("\ufffd"):
-            self._held += new
-            self._ends += [self._released + len(self._held)] * (len(self.tokens) - known)
-            if new:
-                self._context = known
+    @property
+    def has_work(self) -> bool:
+        """Without its engine."""
+        return (
+            not self._reason
+            and (bool(self._tokens) or self._dictated)
+            and (self.begun or not self.generation)
+        )
 
-        stops = self._stops if len(self.tokens) >= self._min_tokens else ()
-        if found := [at for stop in stops if (at := self._held.find(stop)) >= 0]:
-            self.stopped, safe = True, min(found)
-        else:
-            safe = len(self._held) if last else self._first_possible_stop()
-        text, self._held = self._held[:safe], self._held[safe:]
-        self._released += safe
-        self.speakable = self.speakable or any(map(_has_a_sound, text))
-        return text
+    def advance(self, advance: Advance) -> None:
+        if advance.error:
+            raise advance.error
+        if advance.states is not None:
+            self._states.put(advance.start, advance.states)
+        if advance.token is not None and not self._dictated:
+            advance.generation.chain.keys.append(advance.token)
+            self._tokens.append(advance.token)
+        self._stopped |= advance.stopped
+        self.write()
 
-    def _first_possible_stop(self) -> int:
-        held = self._held
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
-        return next(starts, len(held))
+    def write(self) -> None:
+        if not self.begun:
+            self._begin()
+        for _ in range(_GIVEN_IN_A_STEP):
+            if self._reason or not (self._tokens or self._stopped):
+                break
+            self._read([self._tokens.popleft()] if self._tokens else [])
+        states, length = self._states, len(self._prompt.ids)
+        known = int((self._media < states.end).sum()) if len(self._media) else 0
+        self._send("prompt.media", known, known == len(self._media), lambda a, b: states[self._media[a:b]])
+        self._send(
+            "prompt.hidden",
+            min(length, states.end),
+            states.end >= length,
+            lambda a, b: states[torch.arange(a, b)],
+        )
+        spoken, tokens, over = self._spoken if self._audible else [], self._text.tokens, bool(self._reason)
+        self._send(
+            "reply.embed", len(spoken), over, lambda a, b: self._embed([tokens[n] for n in spoken[a:b]])
+        )
+        known = bisect_left(spoken, states.end - length)
+        self._send(
+            "reply.hidden",
+            known,
+            over and known == len(spoken),
+            lambda a, b: states[_long(spoken[a:b]) + length],
+        )
+
+    def close(self) -> None:
+        self._states.keep()
+
+    def _begin(self) -> None:
+        self.begun = True
+        self.job.begin()
+        ids, positions, markers = self._prompt.ids, self._prompt.positions, self._writer.markers
+        self._send("markers", len(markers), True, lambda *_: self._embed(markers))
+        self._send("prompt.ids", len(ids), True, lambda *_: _long(ids))
+        self._send(
+            "prompt.positions",
+            len(ids),
+            True,
+            lambda a, b: torch.arange(b)[:, None].expand(-1, 3) if positions is None else positions.T,
+        )
+        self._send("prompt.embed", len(ids), True, lambda *_: self._embed(ids))
+
+    def _read(self, tokens: list[int]) -> None:
+        """One token, or the end."""
+        count = len(self._text.tokens) + len(tokens)
+        ends = not tokens or (self._dictated and not self._tokens)
+        cut = not ends and count >= self._max_tokens
+        self.job.completion_tokens = count + (not tokens and not self._dictated)
+        released = self._text.extend(tokens, last=ends or cut)
+        if ends or cut or self._text.stopped:
+            self._reason = "length" if cut and not self._text.stopped else "stop"
+        for piece in self._splitter.feed(released, last=bool(self._reason)):
+            self._pass_on(piece)
+        self._choose_spoken()
+
+    def _pass_on(self, piece: Piece) -> None:
+        job = self.job
+        if piece.kind == "answer":
+            self._audible = self._audible or any(map(_has_a_sound, piece.text))
+            joins = self._answer and self._answer[-1][1] == piece.start
+            self._answer.append(
+                (self._answer.pop()[0] if joins else piece.start, piece.start + len(piece.text))
+            )
+        if piece.kind == "call" and (call := read_call(piece.text)):
+            self._called = True
+            job.emit(ToolCall(job.id, f"call_{secrets.token_hex(12)}", *call))
+        elif piece.kind == "reasoning":
+            job.emit(Reasoning(job.id, piece.text))
+        elif "text" in self._wants:
+            job.emit(Text(job.id, piece.text, spoken=piece.kind == "answer"))
+
+    def _choose_spoken(self) -> None:
+        ends = self._text.ends
+        while self._judged < len(ends) and (end := ends[self._judged]) <= self._splitter.settled:
+            index, start = self._judged, ends[self._judged - 1] if self._judged else 0
+            if start == end:  # the rest of a character, or a special token: it goes with the token before
+                spoken = self._spoken[-1:] == [index - 1] if index else True
+            else:
+                while self._answer and self._answer[0][1] < end:
+                    self._answer.popleft()
+                spoken = bool(self._answer) and self._answer[0][0] <= start
+            self._spoken += [index] * spoken
+            self._judged += 1
+
+    def _embed(self, ids: list[int]) -> Tensor:
+        return self._writer.table[_long(ids)]
+
+    def _send(self, name: str, end: int, final: bool, rows: Callable[[int, int], Tensor]) -> None:
+        """From where the sequence left off, if someone reads it."""
+        if name in self._wants and (start := self._sent.get(name, 0)) is not None:
+            if end > start or final:
+                self.job.emit(Span(self.job.id, name, start, end, to_array(rows(start, end)), final))
+            self._sent[name] = None if final else end
+
+
+def _long(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.long)
 
 
 def _has_a_sound(character: str) -> bool:

@@ -2,15 +2,10 @@
 
 from pathlib import Path
 
-from transformers import AutoConfig
-
-from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.hub import fetch_checkpoint
-from triton_omni.engines.placement import Placement
-from triton_omni.engines.thinker.model import LanguageModel, generation_defaults
-from triton_omni.engines.thinker.prompt import ChatTokenizer
+from triton_omni.engines.thinker.loading import open_engine, read_source
 from triton_omni.engines.thinker.stage import Thinker
-from triton_omni.engines.weights import Checkpoint, Weights
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer
 from triton_omni.protocol.kinds import StageConfig
 
 
@@ -20,14 +15,9 @@ def fetch(model: str) -> Path:
 
 def load(stage: StageConfig) -> Thinker:
     folder = fetch(stage.model)
-    config, tokenizer = AutoConfig.from_pretrained(folder), ChatTokenizer(folder)
-    defaults, stop_tokens = generation_defaults(folder)
-    if tokenizer.eos is not None:
-        stop_tokens |= {tokenizer.eos}
-    weights = Weights(Checkpoint(folder, ("",)))
-    place = Placement.choose(stage, weights["model.embed_tokens.weight"].dtype)
-    model = LanguageModel(config, weights, place, stop_tokens)
-    return Thinker(model, tokenizer, defaults, Limits.choose(stage, config, model.transformer))
+    tokenizer = ChatTokenizer(folder)
+    source = read_source(folder, tokenizer)
+    return Thinker(source, open_engine(stage, source), tokenizer)
 
 
 def write_tiny(folder: Path) -> None:

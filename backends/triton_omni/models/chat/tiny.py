@@ -1,5 +1,6 @@
 """A tiny random chat model, and the tokenizer that tiny thinkers share."""
 
+import json
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -11,9 +12,16 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
 _TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% if tools %}<|im_start|>system\n<tools>{{ tools | tojson }}</tools><|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ 'user' if message.role == 'tool' else message.role }}\n"
+    "{{ message.content }}{% for call in message.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+_MEDIA_ROLES = [
+    f"{role}_token"
+    for role in ("audio_bos", "audio_eos", "audio", "image", "video", "vision_bos", "vision_eos")
+]
 
 
 def write_tokenizer(folder: Path, special: Sequence[str] = (), size: int = 0) -> Any:
@@ -29,6 +37,34 @@ def write_tokenizer(folder: Path, special: Sequence[str] = (), size: int = 0) ->
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def write_processors(folder: Path, name: str, patch: int, tokens: Sequence[str]) -> None:
+    """An omni model's, beside its tokenizer. `tokens` are in the order of `_MEDIA_ROLES`."""
+    named = dict(zip(_MEDIA_ROLES, tokens, strict=True))
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | named | {"extra_special_tokens": named}))
+    parts = {
+        kind: "".join(named[f"{role}_token"] for role in (f"{sense}_bos", kind, f"{sense}_eos"))
+        for kind, sense in (("audio", "audio"), ("image", "vision"), ("video", "vision"))
+    }
+    content = (
+        "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+        f"{{{{ {parts}.get(part.type, part.text) }}}}{{% endfor %}}{{% endif %}}"
+    )
+    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("{{ message.content }}", content))
+    settings = {
+        "processor_class": name,
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "feature_size": 128,
+        "chunk_length": 300,
+        "return_attention_mask": True,
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "patch_size": patch,
+        "min_pixels": 3136,
+        "max_pixels": 12845056,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
 
 
 def randomise(model: torch.nn.Module) -> None:

@@ -98,7 +98,7 @@ def _check_limits(can: Capabilities, params: PipelineParams, given: dict[str, An
         )
 
 
-def pictures(can: Capabilities, order: Order) -> dict[str, Any]:
+def pictures(can: Capabilities, order: Order, max_pixels: int) -> dict[str, Any]:
     files, masks = ([each.file.data for each in order.media if each.modality == m] for m in ("image", "mask"))
     if len(files) > can.max_images:
         most = f"{can.max_images} at most" if can.max_images else "none"
@@ -108,11 +108,12 @@ def pictures(can: Capabilities, order: Order) -> dict[str, Any]:
     if masks and not files:
         raise invalid("a mask needs an image")
     decoded = [
-        images.decode(file, f"image {number}", can.color_format) for number, file in enumerate(files, 1)
+        images.decode(file, f"image {number}", max_pixels, can.color_format)
+        for number, file in enumerate(files, 1)
     ]
     given: dict[str, Any] = {}
     if masks:
-        mask = images.decode_mask(masks[0], "mask")
+        mask = images.decode_mask(masks[0], "mask", max_pixels)
         if mask.size != decoded[0].size:
             width, height = decoded[0].size
             raise invalid(f"the mask is {mask.width} × {mask.height}, and image 1 is {width} × {height}")
@@ -148,7 +149,7 @@ def sound(can: Capabilities, order: Order) -> dict[str, Any]:
         except Exception as error:
             raise invalid(f"audio 1: a {can.name} takes audio as latents, in a .npy file") from error
         return {can.audio: latents}
-    (samples,) = audio.decode(files, can.audio_rate or 0, can.max_seconds)
+    (samples,) = audio.decode({"audio 1": files[0]}, can.audio_rate or 0, can.max_seconds)
     waveform = torch.from_numpy(samples).repeat(can.audio_channels, 1)
     given: dict[str, Any] = {can.audio: waveform if can.audio == "src_audio" else waveform[None]}
     if "initial_audio_sampling_rate" in can.keywords:

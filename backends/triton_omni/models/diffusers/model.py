@@ -22,7 +22,7 @@ from triton_omni.models.diffusers.capabilities import SECONDS, Capabilities
 from triton_omni.models.diffusers.coroutine import drive, hand_over, own_copy, pause
 from triton_omni.models.diffusers.prompts import Prompts
 from triton_omni.protocol.errors import RequestError, invalid
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Media, StageInfo
 from triton_omni.protocol.params import convert
 
@@ -30,7 +30,8 @@ _FPS = 16
 
 
 class PipelineModel:
-    def __init__(self, parts: Parts, options: PipelineOptions) -> None:
+    def __init__(self, parts: Parts, options: PipelineOptions, limits: InputLimits) -> None:
+        self._max_pixels = limits.max_image_pixels
         self._pipeline, self._place, self._apart = parts.pipeline, parts.place, parts.apart
         self._can = can = Capabilities(parts.pipeline, options)
         self._prompts = Prompts(parts.pipeline)
@@ -43,13 +44,13 @@ class PipelineModel:
             "true_cfg_scale" if "true_cfg_scale" in can.keywords and not distilled else "guidance_scale"
         )
         self.batch_pixels = can.sizes.max_pixels
-        limits = can.sizes.shown | {"max_images": can.max_images}
-        limits |= {"max_frames": can.max_frames} if can.video else {}
+        shown = can.sizes.shown | {"max_images": can.max_images}
+        shown |= {"max_frames": can.max_frames} if can.video else {}
         self.info = StageInfo(
             str(self._place.device),
             self._place.dtype_name,
             sample_rate=can.sample_rate,
-            limits=limits,
+            limits=shown,
             inputs=can.inputs,
             gives=can.gives,
         )
@@ -67,7 +68,7 @@ class PipelineModel:
         keywords |= {
             k: self._prompts.checked(k, v, longest) for k, v in keywords.items() if isinstance(v, str)
         }
-        keywords |= arguments.pictures(can, order) | arguments.sound(can, order)
+        keywords |= arguments.pictures(can, order, self._max_pixels) | arguments.sound(can, order)
         keywords |= results.output_type(can, order.wants)
         frames = params.num_frames or can.default("num_frames") or 1
         pixels = (params.width or can.usual_size[0]) * (params.height or can.usual_size[1]) * frames
@@ -205,7 +206,7 @@ def fetch(model: str) -> Path:
 def load(stage: StageConfig) -> Diffusion:
     options = msgspec.convert(stage.options, PipelineOptions)
     parts = Parts(Source(str(fetch(stage.model)), stage, options.pipeline_class))
-    return Diffusion(parts, PipelineModel(parts, options), PipelineParams, stage.defaults)
+    return Diffusion(parts, PipelineModel(parts, options, stage.limits), PipelineParams, stage.defaults)
 
 
 def write_tiny(folder: Path) -> None:

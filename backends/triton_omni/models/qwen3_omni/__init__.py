@@ -1,22 +1,25 @@
 """Qwen3-Omni: a thinker, a talker that turns its embeddings into audio codes, and a vocoder."""
 
 from triton_omni.protocol.kinds import Kind
-from triton_omni.protocol.params import NoParams, SamplingParams, ThinkerParams
+from triton_omni.protocol.params import NoParams, OmniThinkerOptions, SamplingParams, ThinkerParams
 
 
 class TalkerParams(SamplingParams, frozen=True):
     voice: str | None = None
 
 
-_READ_BY_TALKER = frozenset({"markers", "prompt.ids", "prompt.embed", "reply.embed"})
+_READ_BY_TALKER = frozenset(
+    {"markers", "prompt.ids", "prompt.positions", "prompt.embed", "prompt.media", "reply.embed"}
+)
 
 KINDS = {
     "thinker": Kind(
         f"{__name__}.thinker",
         ThinkerParams,
-        gives=_READ_BY_TALKER | {"text", "prompt.hidden", "reply.hidden"},
+        gives=_READ_BY_TALKER | {"text", "transcript", "prompt.hidden", "reply.hidden"},
         takes=frozenset({"transcript"}),
-        inputs=frozenset({"text"}),
+        inputs=frozenset({"text", "audio", "image", "video"}),
+        options=OmniThinkerOptions,
     ),
     "talker": Kind(
         f"{__name__}.talker",

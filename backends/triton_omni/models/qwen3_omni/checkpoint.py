@@ -9,7 +9,7 @@ from triton_omni.engines.hub import fetch_checkpoint
 from triton_omni.engines.weights import Checkpoint, Weights
 
 PREFIXES = {
-    "thinker": ("thinker.model.", "thinker.lm_head."),
+    "thinker": ("thinker.",),
     "talker": ("talker.",),
     "code2wav": ("code2wav.",),
 }

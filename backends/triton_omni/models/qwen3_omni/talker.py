@@ -15,7 +15,7 @@ from triton_omni.engines.stage import Job
 from triton_omni.models.qwen3_omni import KINDS, TalkerParams
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
-from triton_omni.models.qwen3_omni.talker_model import TalkerModel
+from triton_omni.models.qwen3_omni.talker_model import TalkerModel, ThinkersPrompt
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.messages import Data, InputEnd, Span, StageInfo
@@ -43,19 +43,20 @@ class _Order:
         self.speech: _Speech | None = None
 
     def whole(self, name: str) -> Tensor:
-        return torch.cat(self.spans[name].take(self.spans[name].end))
+        return torch.cat(self.spans[name].take(self.spans[name].end) or [torch.zeros(0)])
 
 
 class _Speech(Sequence):
     def __init__(self, order: _Order, model: TalkerModel) -> None:
         bos, self.eos, self.pad = model.project(order.whole("markers"))
-        prompt = model.prompt(
-            order.whole("prompt.ids"), order.whole("prompt.embed"), bos, self.pad, order.voice
+        read = ThinkersPrompt(
+            *(order.whole(f"prompt.{name}") for name in ("ids", "positions", "embed", "media"))
         )
+        prompt, positions = model.prompt(read, bos, self.pad, order.voice)
         sampling = _DEFAULTS.updated(order.params)
         if sampling.ignore_eos:  # the stop code has no sound, so it must not be sampled at all
             sampling = msgspec.structs.replace(sampling, min_tokens=sampling.max_tokens)
-        super().__init__(prompt, sampling, order.job.start.seed)
+        super().__init__(prompt, sampling, order.job.start.seed, positions)
         self.job, self.reply = order.job, order.reply
         self.bounded = not (order.params.ignore_eos and order.params.max_tokens)
 
@@ -98,7 +99,7 @@ class Talker:
             speech.job.begin()
         self._feed_rows()
         progress = self._decoder.step()
-        for speech, _, codes, _ in progress:
+        for speech, _, _, codes, _ in progress:
             if codes:
                 frame = speech.generated - 1
                 speech.job.emit(

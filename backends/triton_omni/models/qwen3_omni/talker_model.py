@@ -1,6 +1,6 @@
 """The talker's mathematics: its prompt, and how one step gives a frame of codes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ from triton_omni.engines.weights import Weights
 
 _SPECIAL_CODES = 1024  # at the top of the vocabulary; only the stop code may be sampled
 _PREDICTOR_TOP_K, _PREDICTOR_TOP_P = 50, 0.8
+
+
+class ThinkersPrompt(NamedTuple):
+    ids: Tensor
+    positions: Tensor  # [tokens, 3]
+    embedded: Tensor  # [tokens, thinker hidden]
+    media: Tensor  # the tapped states of the files' rows
 
 
 class CodePredictor:
@@ -66,7 +73,10 @@ class TalkerModel:
         self._predictor = CodePredictor(talker.code_predictor_config, weights / "code_predictor", place)
         self._embeddings = place.put(weights["model.codec_embedding.weight"])
         self._output = Linear.load(place, weights / "codec_head")
-        self._projection = [Linear.load(place, weights / "text_projection" / f"linear_fc{n}") for n in (1, 2)]
+        self._projections = {
+            name: [Linear.load(place, weights / f"{name}_projection" / f"linear_fc{n}") for n in (1, 2)]
+            for name in ("text", "hidden")
+        }
         self.voices = {name.lower(): code for name, code in talker.speaker_id.items()}
         self.vocabulary = self._output.outputs
         self.stop_tokens = frozenset({talker.codec_eos_token_id})
@@ -75,13 +85,16 @@ class TalkerModel:
         allowed = (codes < self.vocabulary - _SPECIAL_CODES) | (codes == talker.codec_eos_token_id)
         self._suppression = additive(allowed, torch.float32)
 
-    def project(self, rows: Tensor) -> Tensor:
-        """The thinker's input embeddings [tokens, thinker hidden] as the talker's [tokens, hidden]."""
-        first, second = self._projection
+    def project(self, rows: Tensor, kind: str = "text") -> Tensor:
+        """The thinker's input embeddings, or its `hidden` states, as the talker's rows."""
+        first, second = self._projections[kind]
         return second(functional.silu(first(self.transformer.place.put(rows))))
 
-    def prompt(self, ids: Tensor, embedded: Tensor, bos: Tensor, pad: Tensor, voice: str) -> Tensor:
-        """The user's turns, then nine rows that open the reply. The last of them still lacks its text."""
+    def prompt(
+        self, read: ThinkersPrompt, bos: Tensor, pad: Tensor, voice: str
+    ) -> tuple[Tensor, Tensor | None]:
+        """The user's turns, then nine rows that open the reply, the last without its text; and positions."""
+        ids, embedded = read.ids, read.embedded
         config, talker = self._config, self._config.talker_config
         opens = ids == config.im_start_token_id
         turn_starts = torch.where(opens, torch.arange(len(ids)), 0).cummax(0).values
@@ -89,13 +102,36 @@ class TalkerModel:
         header = int(turn_starts[-1])  # "<|im_start|>assistant\n", and perhaps an empty thought
         if len(ids) - header < 3 or roles[-1] != config.assistant_token_id:
             raise ValueError("the chat template does not end by opening the assistant's turn")
-        rows = self.project(
-            torch.cat([embedded[roles == config.user_token_id], embedded[header : header + 3]])
-        )
+        users = roles == config.user_token_id
+        rows = self.project(torch.cat([embedded[users], embedded[header : header + 3]]))
+        if len(read.media):
+            own = config.thinker_config
+            media = torch.isin(
+                ids, torch.tensor([own.audio_token_id, own.image_token_id, own.video_token_id])
+            )
+            rows[media[users].nonzero()[:, 0]] = self.project(read.media[users[media]], "hidden")
         thinking = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id]
         codes = [*thinking, self.voices[voice], talker.codec_pad_id, talker.codec_bos_id]
         text = torch.stack([pad, pad, pad, pad, bos, torch.zeros_like(pad)])
-        return torch.cat([rows, text + self._embeddings[codes]])
+        rows = torch.cat([rows, text + self._embeddings[codes]])
+        return rows, self._positions(read, users, len(rows))
+
+    def _positions(self, read: ThinkersPrompt, users: Tensor, count: int) -> Tensor | None:
+        """The thinker's, closed up over the other roles' turns. After the last silent picture they just
+        count, because transformers does not tell its talker that a video has sound.
+        """
+        own, ids = self._config.thinker_config, read.ids[users]
+        seen = torch.isin(ids, torch.tensor([own.image_token_id, own.video_token_id]))
+        silent_ends = (
+            seen[:-1]
+            & ~seen[1:]
+            & ~torch.isin(ids[1:], torch.tensor([own.audio_token_id, own.audio_end_token_id]))
+        )
+        if not silent_ends.any():
+            return None
+        kept = int(silent_ends.nonzero()[-1]) + 2
+        positions = (read.positions - (~users).cumsum(0)[:, None])[users][:kept].T
+        return torch.cat([positions, positions[:, -1:] + torch.arange(1, count - kept + 1)], dim=1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._output(hidden) + self._suppression

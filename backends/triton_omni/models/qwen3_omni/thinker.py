@@ -1,15 +1,20 @@
-"""Qwen3-Omni's thinker, for text input."""
+"""Qwen3-Omni's thinker."""
 
 from functools import partial
 
-from triton_omni.engines.decoder.limits import Limits
-from triton_omni.engines.placement import Placement
-from triton_omni.engines.thinker.model import LanguageModel, generation_defaults
-from triton_omni.engines.thinker.prompt import ChatTokenizer
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from triton_omni.engines.thinker.engine import Source
+from triton_omni.engines.thinker.loading import open_engine
+from triton_omni.engines.thinker.senses import Layout, Senses
 from triton_omni.engines.thinker.stage import Thinker
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.engines.thinker.towers import Towers
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.protocol.kinds import StageConfig
+
+TOWERS = modeling.Qwen3OmniMoeAudioEncoder, modeling.Qwen3OmniMoeVisionEncoder
 
 fetch = partial(fetch_part, "thinker")
 
@@ -17,15 +22,20 @@ fetch = partial(fetch_part, "thinker")
 def load(stage: StageConfig) -> Thinker:
     folder = fetch(stage.model)
     config, weights = open_part("thinker", folder)
-    text, tokenizer = config.thinker_config.text_config, ChatTokenizer(folder)
-    place = Placement.choose(stage, weights["model.embed_tokens.weight"].dtype)
-    model = LanguageModel(text, weights, place, frozenset({config.im_end_token_id}))
+    own = config.thinker_config
+    towers = partial(Towers, *TOWERS, own, weights)
+    stop_tokens, tap = frozenset({config.im_end_token_id}), config.talker_config.accept_hidden_layer
+    source = Source(folder, own.text_config, weights, stop_tokens, tap, towers)
+    engine = open_engine(stage, source)
+
+    def audio_tokens(frames: int) -> int:
+        """13 for each window, and an eighth of the rest."""
+        windows, rest = divmod(frames, 2 * own.audio_config.n_window)
+        return 13 * windows + -(-rest // 8)
+
+    layout = Layout(own, audio_tokens, audio_padding=0, interleave=1, markers_take_positions=True)
+    # The talker needs these three rows, and would otherwise download a shard of the thinker for them.
+    markers = (config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id)
     return Thinker(
-        model,
-        tokenizer,
-        generation_defaults(folder)[0],
-        Limits.choose(stage, text, model.transformer),
-        tap=config.talker_config.accept_hidden_layer,
-        # The talker needs these three rows, and would otherwise download a shard of the thinker for them.
-        markers=(config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id),
+        source, engine, ChatTokenizer(folder), Senses(folder, layout, stage, engine.max_model_len), markers
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
-from triton_omni.models.chat.tiny import randomise, write_tokenizer
+from triton_omni.models.chat.tiny import randomise, write_processors, write_tokenizer
 
 _CODEBOOK = 128
 _MEDIA = {
@@ -30,6 +30,7 @@ _TURNS = {"im_start_token_id": "<|im_start|>", "im_end_token_id": "<|im_end|>"} 
 def write_vocabulary(folder: Path, size: int = 0) -> tuple[int, dict[str, int], dict[str, int]]:
     """Its size, and the ids that the whole model's config and the thinker's name."""
     tokenizer = write_tokenizer(folder, [*_MEDIA.values(), *_MARKERS.values()], size)
+    write_processors(folder, "Qwen3OmniMoeProcessor", patch=16, tokens=list(_MEDIA.values()))
 
     def ids(tokens: dict[str, str]) -> dict[str, int]:
         return {key: tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}

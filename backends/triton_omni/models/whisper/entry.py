@@ -28,7 +28,7 @@ def load(config: StageConfig) -> Stage:
             "processor, such as openai/whisper-base"
         ) from error
     recognizer.warm_up()
-    return Listener(recognizer, config.max_batch_size or 8)
+    return Listener(recognizer, config.max_batch_size or 8, config.limits.max_audio_seconds)
 
 
 def write_tiny(folder: Path) -> None:

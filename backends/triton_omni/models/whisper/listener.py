@@ -9,7 +9,7 @@ from triton_omni.engines.stage import Job
 from triton_omni.models.whisper import ListenerParams
 from triton_omni.models.whisper.recognizer import Recognizer, Window
 from triton_omni.models.whisper.windows import windows
-from triton_omni.protocol.messages import Data, InputEnd, StageInfo, Transcript
+from triton_omni.protocol.messages import Data, Heard, InputEnd, StageInfo, Transcript
 
 
 @dataclass
@@ -17,20 +17,19 @@ class _Hearing:
     job: Job
     language: int | None
     windows: deque[Window] | None = None  # that are in no batch yet; None until the files are decoded
+    files: list[int] = field(default_factory=list)  # of each window
     texts: list[str] = field(default_factory=list)
 
 
 class Listener:
-    def __init__(self, recognizer: Recognizer, max_batch_size: int) -> None:
+    def __init__(self, recognizer: Recognizer, max_batch_size: int, max_seconds: int) -> None:
         self._recognizer = recognizer
-        self._max_batch_size = max_batch_size
+        self._max_batch_size, self._max_seconds = max_batch_size, max_seconds
         self._hearings: dict[str, _Hearing] = {}
         self._batch: list[_Hearing] = []  # the owner of each window that is being transcribed
         self._steps: Generator[None, None, list[str]] | None = None
         placement = recognizer.placement
-        self.info = StageInfo(
-            str(placement.device), placement.dtype_name, limits={"max_audio_seconds": audio.MAX_SECONDS}
-        )
+        self.info = StageInfo(str(placement.device), placement.dtype_name)
 
     def add(self, job: Job) -> None:
         self._hearings[job.id] = _Hearing(job, self._recognizer.language(job.params(ListenerParams).language))
@@ -56,10 +55,12 @@ class Listener:
 
     def _decode(self, hearing: _Hearing) -> None:
         rate, most = self._recognizer.sample_rate, self._recognizer.window_samples
-        recordings = audio.decode([media.file.data for media in hearing.job.start.media], rate)
-        hearing.windows = deque(
-            Window(samples, hearing.language) for each in recordings for samples in windows(each, rate, most)
-        )
+        files = {media.name: media.file.data for media in hearing.job.start.media}
+        hearing.windows = deque()
+        for number, recording in enumerate(audio.decode(files, rate, self._max_seconds)):
+            for samples in windows(recording, rate, most):
+                hearing.windows.append(Window(samples, hearing.language))
+                hearing.files.append(number)
         _finish_if_heard(hearing)
 
     def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
@@ -95,5 +96,10 @@ def _finish_if_heard(hearing: _Hearing) -> None:
     job = hearing.job
     if not hearing.windows:
         if "transcript" in job.start.wants:
-            job.emit(Transcript(job.id, " ".join(filter(None, hearing.texts))))
+            texts = list(zip(hearing.files, hearing.texts, strict=True))
+            files = tuple(
+                Heard(media.turn, media.at, " ".join(text for file, text in texts if file == number and text))
+                for number, media in enumerate(job.start.media)
+            )
+            job.emit(Transcript(job.id, " ".join(f.text for f in files if f.turn == -1 and f.text), files))
         job.finish("stop")

@@ -1,0 +1,97 @@
+"""From a conversation to a prompt. Whatever may take long happens on other threads."""
+
+import copy
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from triton_omni.engines.thinker.conversation import Conversation
+from triton_omni.engines.thinker.engine import Engine
+from triton_omni.engines.thinker.prompt import Block, Prompt
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.protocol.errors import invalid, too_long
+from triton_omni.protocol.messages import Media
+
+if TYPE_CHECKING:
+    from triton_omni.engines.thinker.senses import Senses
+
+_SHORT = 8192  # characters that are tokenized in less than a step's time
+_CACHE_BYTES = 2**30
+
+Opened = tuple[Prompt, list[int]]  # and the tokens that its reply is made to start with
+
+
+class Prompter:
+    def __init__(self, tokenizer: ChatTokenizer, engine: Engine, senses: "Senses | None") -> None:
+        self._tokenizer, self._engine, self._senses = tokenizer, engine, senses
+        self._pool = ThreadPoolExecutor(4)
+        self._pools_tokenizer, self._tokenizing = copy.deepcopy(tokenizer), threading.Lock()
+        self._blocks: OrderedDict[str, Block] = OrderedDict()  # the least recently used first
+        self._reading: WeakValueDictionary[str, Any] = WeakValueDictionary()  # a lock for each file
+        self._lock = threading.Lock()
+
+    def submit(self, conversation: Conversation) -> Future[Opened]:
+        if conversation.media or conversation.size > _SHORT:
+            return self._pool.submit(self._open_apart, conversation)
+        done: Future[Opened] = Future()
+        done.set_result(self._open(conversation, *_tokens(conversation, self._tokenizer)))
+        return done
+
+    def _open_apart(self, conversation: Conversation) -> Opened:
+        with self._tokenizing:
+            tokens = _tokens(conversation, self._pools_tokenizer)
+        return self._open(conversation, *tokens)
+
+    def _open(self, conversation: Conversation, ids: list[int], given: list[int]) -> Opened:
+        """The length is checked after each file is read, and before any is encoded."""
+        length, context, blocks = len(ids) + len(given), self._engine.max_model_len, []
+        for index, media in self._places(ids, conversation.media):
+            if length < context:
+                blocks.append((index, block := self._read(media)))
+                length += len(block.ids) - 1
+        if length + 1 >= context:
+            raise too_long(length, context, at_least=len(blocks) < len(conversation.media))
+        prompt = Prompt.assemble(ids, blocks)
+        for feature, _ in prompt.placed:
+            feature.prepare(self._engine.prepare)
+        return prompt, given
+
+    def _places(self, ids: list[int], media: Sequence[Media]) -> list[tuple[int, Media]]:
+        if self._senses is None:
+            return []
+        placeholders = self._senses.placeholders
+        found = [index for index, token in enumerate(ids) if token in placeholders.values()]
+        if [ids[index] for index in found] != [placeholders[each.modality] for each in media]:
+            raise invalid("the model's chat template does not place these files")
+        return list(zip(found, media, strict=True))
+
+    def _read(self, media: Media) -> Block:
+        """A file that comes again, in a later turn or in another choice, is read and encoded once."""
+        assert self._senses
+        digest = hashlib.sha256(media.modality.encode())
+        digest.update(media.file.data)
+        key = digest.hexdigest()
+        with self._lock:
+            reading = self._reading.setdefault(key, threading.Lock())
+        with reading:
+            block = self._blocks.get(key) or self._senses.read(media, key)
+            with self._lock:
+                self._blocks[key] = block
+                self._blocks.move_to_end(key)
+                size = sum(map(_bytes, self._blocks.values()))
+                while size > _CACHE_BYTES and len(self._blocks) > 1:
+                    size -= _bytes(self._blocks.popitem(last=False)[1])
+        return block
+
+
+def _tokens(conversation: Conversation, tokenizer: ChatTokenizer) -> tuple[list[int], list[int]]:
+    ids = tokenizer.encode(conversation.messages, conversation.variables, conversation.tools)
+    return ids, tokenizer.encode_in("{}", conversation.opening)
+
+
+def _bytes(block: Block) -> int:
+    return sum(feature.values.nbytes for feature, _ in block.features)

@@ -1,0 +1,42 @@
+"""A reply's text as it grows, and how much of it is safe to pass on."""
+
+from collections.abc import Callable, Sequence
+
+
+class ReplyText:
+    """Holds back half a character, and whatever might begin a stop string."""
+
+    def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str], min_tokens: int) -> None:
+        self._decode, self._stops, self._min_tokens = decode, stops, min_tokens
+        self.tokens: list[int] = []
+        self.stopped = False
+        self._held = ""
+        self._released = 0  # characters
+        self.ends: list[int] = []  # for each decoded token, the length of the text with it
+        self._context = 0  # where decoding starts, since a token's spacing can depend on the one before
+
+    def extend(self, tokens: list[int], last: bool) -> str:
+        """The text that these tokens release."""
+        self.tokens += tokens
+        known = len(self.ends)
+        before = self._decode(self.tokens[self._context : known])
+        new = self._decode(self.tokens[self._context :])[len(before) :]
+        if last or not new.endswith("\ufffd"):
+            self._held += new
+            self.ends += [self._released + len(self._held)] * (len(self.tokens) - known)
+            if new:
+                self._context = known
+
+        stops = self._stops if len(self.tokens) >= self._min_tokens else ()
+        if found := [at for stop in stops if (at := self._held.find(stop)) >= 0]:
+            self.stopped, safe = True, min(found)
+        else:
+            safe = len(self._held) if last else self._first_possible_stop()
+        text, self._held = self._held[:safe], self._held[safe:]
+        self._released += safe
+        return text
+
+    def _first_possible_stop(self) -> int:
+        held = self._held
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
+        return next(starts, len(held))

@@ -1,0 +1,141 @@
+"""A request's turns, files and tools, from OpenAI's shapes."""
+
+import base64
+import binascii
+import json
+import re
+from collections import Counter
+from typing import Any, Literal
+
+from triton_omni.orchestrator.received import Received, parse_json, too_large
+from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.kinds import InputLimits
+from triton_omni.protocol.messages import Array, Called, Media, Role, Turn
+from triton_omni.protocol.params import unknown
+
+_Modality = Literal["audio", "image", "video", "mask"]
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+# For each type of part, its modality and the key that holds its file.
+_PARTS: dict[str, tuple[_Modality, str]] = {
+    "input_audio": ("audio", "data"),
+    "audio_url": ("audio", "url"),
+    "image_url": ("image", "url"),
+    "video_url": ("video", "url"),
+}
+_TENSORS: tuple[_Modality, ...] = ("audio", "image", "video", "mask")
+
+
+class Conversation:
+    def __init__(self, received: Received, limits: InputLimits) -> None:
+        self.turns: list[Turn] = []
+        self.media: list[Media] = []
+        self._limits, self._bytes = limits, 0
+        self._counts: Counter[str] = Counter()
+        messages = received.json(
+            "messages", list[Any], limits.max_text_bytes + limits.max_media_bytes * 3 // 2
+        )
+        text = received.text("text_input", limits.max_text_bytes) or ""
+        own_turn = bool(text.strip()) or any(received.strings.get(name) for name in _TENSORS)
+        for index, message in enumerate(messages):
+            self.turns.append(
+                self._turn(message, f"messages: message {index + 1}", index - len(messages) - own_turn)
+            )
+        size = sum(
+            len(turn.text.encode()) + sum(len(c.arguments) for c in turn.calls) + 16 for turn in self.turns
+        )
+        if size > limits.max_text_bytes:
+            raise too_large("the text in messages", size, limits.max_text_bytes)
+        if own_turn:
+            self.turns.append(Turn("user", text))
+            for modality in _TENSORS:
+                for file in received.strings.get(modality, ()):
+                    self._add(modality, file, -1, 0)
+        self.tools = _tools(received.json("tools", list[Any], limits.max_text_bytes))
+
+    def _turn(self, message: Any, where: str, turn: int) -> Turn:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise invalid(f"{where} must be an object with a role and content")
+        if (role := _ROLES.get(message["role"])) is None:
+            raise invalid(f"{where}: {unknown('role', message['role'], _ROLES)}")
+        calls, content, text = _calls(message.get("tool_calls") or [], where), message.get("content"), ""
+        if calls and role != "assistant":
+            raise invalid(f"{where}: only an assistant makes tool calls")
+        content = "" if content is None and calls else content
+        for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            match part:
+                case {"type": "text", "text": str(more)}:
+                    text += more
+                case {"type": str(kind)} if kind in _PARTS:
+                    modality, key = _PARTS[kind]
+                    file = held.get(key) if isinstance(held := part.get(kind), dict) else held
+                    if not isinstance(file, str):
+                        raise invalid(f"{where}: its content has a part {kind} without {kind}.{key}")
+                    if role != "user":
+                        raise invalid(f"{where}: only a user's turn holds files")
+                    self._add(modality, file.encode(), turn, len(text))
+                case _:
+                    raise invalid(
+                        f"{where}: its content must be a string, or parts: text, {', '.join(_PARTS)}"
+                    )
+        call_id = message.get("tool_call_id")
+        return Turn(role, text, calls, call_id if isinstance(call_id, str) else None)
+
+    def _add(self, modality: _Modality, value: bytes, turn: int, at: int) -> None:
+        self._counts[modality] += 1
+        name, limits = "mask" if modality == "mask" else f"{modality} {self._counts[modality]}", self._limits
+        if len(self.media) == limits.max_files:
+            raise too_large(f"with {name}, the request", limits.max_files + 1, limits.max_files, "files")
+        # No encoding is more than half as long again, so that is known before the file is decoded.
+        file = _file(name, value) if len(value) * 2 // 3 <= limits.max_media_bytes else value
+        self._bytes += len(file)
+        if self._bytes > limits.max_media_bytes:
+            raise too_large(
+                f"with {name}, the request", self._bytes, limits.max_media_bytes, "bytes of files"
+            )
+        self.media.append(Media(modality, Array("uint8", (len(file),), file), name, turn, at))
+
+
+def _file(name: str, value: bytes) -> bytes:
+    """Raw bytes, base64, or a `data:` URL."""
+    if url := re.match(rb"data:[^,]{0,256};base64,", value):
+        value = value[url.end() :]
+    elif re.match(rb"[A-Za-z]{2,8}:", value):
+        raise invalid(f"{name} is a URL; the server opens none, so send the file, or a base64 data: URL")
+    elif not re.fullmatch(rb"[A-Za-z0-9+/=\s]+", value):
+        return value
+    try:
+        return base64.b64decode(b"".join(value.split()), validate=True)
+    except binascii.Error as error:
+        raise invalid(f"{name} is neither a file nor whole base64 ({error})") from None
+
+
+def _calls(calls: Any, where: str) -> tuple[Called, ...]:
+    checked = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        match call:
+            case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
+                if isinstance(arguments, str):
+                    arguments = parse_json(f"{where}: a tool call's arguments", arguments, dict[str, Any])
+                checked.append(Called(str(call.get("id") or ""), name, json.dumps(arguments)))
+            case _:
+                raise invalid(f"{where}: each of tool_calls needs function.name and function.arguments")
+    return tuple(checked)
+
+
+def _tools(tools: list[Any]) -> str | None:
+    for number, tool in enumerate(tools, 1):
+        match tool:
+            case {"type": "function", "function": {"name": str(name)}} if name:
+                pass
+            case _:
+                raise invalid(
+                    f'tools: tool {number} must be {{"type": "function", "function": {{"name": ...}}}}'
+                )
+    return json.dumps(tools) if tools else None
