@@ -14,7 +14,7 @@ _ids = count()
 class Driven:
     def __init__(self, stage, text=None, wants=("text",), seed=0, media=(), companion=None, **params):
         self.stage, self.sent = stage, []
-        turns = () if text is None else (Turn("user", text),)
+        turns = (Turn("user", text),) if isinstance(text, str) else tuple(text or ())
         start = Start(
             str(next(_ids)), frozenset(wants), params, seed, 60, text is None, turns, media, companion
         )

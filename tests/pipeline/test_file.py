@@ -39,6 +39,7 @@ def test_a_file_saved_on_windows_reads_as_the_clean_one(read, saved):
         (FILE + "model: other\n", "line 6: 'model' is given twice"),
         (FILE + "modle: other\n", "unknown key 'modle'; did you mean 'model'"),
         (FILE + "format: 2\nnew: 1\n", "format is 2"),
+        (FILE + "limits: {max_file: 2}\n", "limits: unknown key 'max_file'; did you mean 'max_files'"),
         (FILE + "name: ../up\n", "cannot name a Triton model"),
         (FILE + "  talker_1: {kind: qwen3_omni.talker, from: thinker}\n", "named 'talker_1'"),
         (FILE + "  other: {kind: piper.talker, from: thinker}\n", "code2wav and other both give audio"),

@@ -3,8 +3,9 @@
 import pytest
 from tritonclient.grpc import InferenceServerClient
 
+from tests import media
 from tests.servers import bare, eventually, stubs
-from triton_omni_client import OmniClient, StageUnavailableError
+from triton_omni_client import OmniClient, StageUnavailableError, TooLargeError
 
 SHORT = {"modalities": ["text", "audio"], "max_tokens": 8, "stages": {"talker": {"max_tokens": 20}}}
 
@@ -13,7 +14,8 @@ SHORT = {"modalities": ["text", "audio"], "max_tokens": 8, "stages": {"talker": 
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
     (folder / "desk.yaml").write_text(
-        "name: desk\nmodel: a/b\nsystem_prompt: Be brief.\nstages:\n"
+        "name: desk\nmodel: a/b\nsystem_prompt: Be brief.\n"
+        "limits: {max_audio_seconds: 2, max_media_bytes: 200000}\nstages:\n"
         "  ears: {kind: whisper.listener}\n"
         "  brain: {kind: chat.thinker, from: ears, defaults: {max_tokens: 9, ignore_eos: true}}\n"
         "  mouth: {kind: piper.talker, from: brain}\n"
@@ -38,6 +40,12 @@ def test_a_named_pipeline_beside_it_has_its_own_defaults_and_system_prompt(serve
     assert (reply.usage.completion_tokens, other.usage.completion_tokens) == (9, 2)
     assert reply.usage.prompt_tokens == same.usage.prompt_tokens > other.usage.prompt_tokens
     assert reply.audio.duration > 0
+
+
+@pytest.mark.parametrize(("seconds", "cause"), [(3, "the limit is 2 seconds"), (7, "the limit is 200000")])
+def test_its_limits_are_its_own(server, seconds, cause):
+    with OmniClient(server.url, model="desk") as client, pytest.raises(TooLargeError, match=cause):
+        client.generate(audio=media.wav(media.noise(seconds)))
 
 
 def test_a_second_request_goes_to_the_idle_replica(server):

@@ -79,8 +79,8 @@ def said(*messages):
         (said({"role": "usr", "content": "Hi"}), "did you mean 'user'"),
         (said({"role": "user", "content": [{"type": "image_url"}]}), "message 1: its content"),
         ({"text_input": "Hi", "modalities": ["audoi"]}, "unknown modality 'audoi'; did you mean 'audio'"),
-        ({"text_input": "Hi", "modalities": ["image"]}, "gives no image; try text or audio"),
-        ({"text_input": "Hi", "audio": [b"RIFF\0\0"]}, "takes no audio"),
+        ({"text_input": "Hi", "modalities": ["image"]}, "gives no image; try text or audio or"),
+        ({"text_input": "Hi", "mask": [b"RIFF\0\0"]}, "takes no mask"),
         ({"audio": ["file:///a.wav"]}, "audio 1 is a URL"),
         (sampling("{max_tokens: 5}"), "sampling_parameters: JSON is malformed"),
         (sampling("[]"), "sampling_parameters: Expected `object`"),
@@ -102,7 +102,9 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(omni_server, inputs, caus
 
 
 def test_an_input_past_its_limit_gets_a_413(omni_server):
-    with pytest.raises(InferenceServerException, match="413 too_large: audio has 65 files"):
+    with pytest.raises(
+        InferenceServerException, match="413 too_large: with audio 65, the request has 65 files"
+    ):
         infer(omni_server.url, {"audio": [b"RIFF"] * 65})
     with pytest.raises(InferenceServerException, match="413 too_large: text_input has 2000000 bytes"):
         infer(omni_server.url, {"text_input": "a" * 2_000_000})
@@ -124,7 +126,10 @@ def test_audio_may_be_raw_base64_or_a_data_url(voice_server, tmp_path):
 def test_describe_says_what_the_pipeline_is(omni_server, tiny_omni):
     (description,) = map(event, infer(omni_server.url, {"control": {"type": "describe"}}))
     assert description["models"] == dict.fromkeys(["thinker", "talker", "code2wav"], str(tiny_omni))
-    assert (description["inputs"], description["modalities"]) == (["text"], ["text", "audio"])
+    assert (description["inputs"], description["modalities"]) == (
+        ["text", "audio", "image", "video"],
+        ["text", "audio", "transcript"],
+    )
     assert description["voices"] == ["ethan", "aiden", "chelsie"]
     assert description["limits"]["thinker"]["max_model_len"] == 8192
 

@@ -7,9 +7,9 @@ from triton_omni.protocol.messages import Array
 
 
 def to_array(tensor: Tensor) -> Array:
-    data = (
-        tensor.reshape(-1).contiguous().view(torch.uint8).cpu().numpy().tobytes() if tensor.numel() else b""
-    )
+    # Not `contiguous`, which leaves one expanded element with a stride of 0.
+    flat = tensor.new_empty(tensor.shape, device="cpu").copy_(tensor).flatten()
+    data = flat.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
     return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 

@@ -49,5 +49,6 @@ class DiffusionOptions(Struct, frozen=True):
     def __post_init__(self) -> None:
         if (self.shards or 1) > 1 and self.offload == "none":
             raise ValueError("shards needs `offload: layerwise`")
-        if (self.shards or 1) > 1 and self.cache:
-            raise ValueError("a step cache skips blocks, which every shard must run; leave out one of them")
+        if self.cache and self.offload != "none":
+            # Every shard must run every block, and Diffusers' prefetching takes a cache's hooks away.
+            raise ValueError("a step cache does not work under offload; leave out one of them")

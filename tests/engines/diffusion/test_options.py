@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.drawing import distance
-from tests.engines.diffusion.driving import captions, draw, load, picture
+from tests.engines.diffusion.driving import captions, draw, load, picture, with_rows
+from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.diffusion import flow
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.messages import Failed
@@ -47,6 +48,13 @@ def test_two_processes_that_hold_half_of_each_block_give_the_same_output(tiny_dr
         assert max(map(distance, three_at_once(stage, thinker), expected)) <= 1
         for weight in stage._parts.denoisers["transformer"].transformer_blocks.parameters():
             assert 2 * weight.to_local().numel() == weight.numel()
+        good = captions(thinker, "A cat.", "dull")
+        narrow = [
+            good[0],
+            with_rows(good[1], to_array(to_tensor(good[1].rows)[:, :7])),
+        ]  # the follower's half
+        assert draw(stage, narrow, negative_prompt="dull").run().made(Failed)[0].status == 500
+        assert distance(picture(draw(stage, good, negative_prompt="dull")), expected[0]) <= 1
         follower.kill()
         assert draw(stage, captions(thinker, "A cat.")).run().made(Failed)[0].status == 503
     finally:

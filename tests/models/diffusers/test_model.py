@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 
-from tests.drawing import SMALL, distance, file_of, photo, reference, seeded
+from tests.drawing import SMALL, distance, file_of, photo, pixels, reference, seeded
 from tests.engines.diffusion.driving import load, picture, steps_done
 from tests.jobs import Driven
 from tests.models.diffusers import pipelines
@@ -69,6 +69,39 @@ def test_image_to_image_keeps_its_pictures_size_also_under_offload(tiny_drawers)
     job = Driven(stage, "A cat.", ("image",), media=(Media("image", file_array(file_of(photo()))),), **asked)
     expected = reference(folder, name)("A cat.", photo(), generator=seeded(0), **asked).images[0]
     assert distance(picture(job), expected) <= 1
+
+
+def test_any_pipeline_can_be_sharded(tiny_drawers):
+    stage = load(KIND, tiny_drawers / "z_image", offload="layerwise", shards=2, max_pixels=64**2)
+    try:
+        jobs = [draw(stage, seed=seed) for seed in range(3)]
+        for seed, job in enumerate(jobs):
+            expected = reference(tiny_drawers / "z_image")("A cat.", generator=seeded(seed), **SMALL)
+            assert distance(picture(job), expected.images[0]) <= 1
+    finally:
+        stage._parts._followers._processes[0].kill()
+        torch.distributed.destroy_process_group()
+
+
+def test_a_pipelines_defaults_come_down_to_the_stages_limits(tiny_drawers):
+    job = Driven(
+        load(KIND, tiny_drawers / "diffusers", max_pixels=32**2, max_steps=3), "A cat.", ("image", "progress")
+    )
+    assert (pixels(picture(job)).shape, steps_done(job)) == ((32, 32, 3), 3)
+
+
+@pytest.mark.parametrize(("experts", "images"), [(2, 2), (1, 1)])
+def test_wan_takes_a_last_frame_only_where_its_checkpoint_reads_one(tmp_path, experts, images):
+    parts = pipelines.wan(tmp_path).components
+    if experts == 2:
+        config = dict(parts["transformer"].config) | {"in_channels": 36, "_use_default_values": []}
+        parts |= {
+            name: diffusers.WanTransformer3DModel.from_config(config)
+            for name in ("transformer", "transformer_2")
+        }
+    settings = {"boundary_ratio": 0.9} if experts == 2 else {"expand_timesteps": True}
+    diffusers.WanImageToVideoPipeline(**parts, **settings).save_pretrained(tmp_path)
+    assert load(KIND, tmp_path).info.limits["max_images"] == images
 
 
 def test_a_step_cache_keeps_requests_and_previews_apart(tiny_drawers):

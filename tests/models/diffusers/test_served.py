@@ -136,6 +136,7 @@ def test_input_audio_reaches_the_pipeline(ask, direct, tmp_path):
         ("inpaint", {"image": b"RIFF\0\0"}, "image 1 is not a picture"),
         ("inpaint", {"image": b"http://example.invalid/a.png"}, "image 1 is a URL"),
         ("inpaint", {"audio": b"RIFF\0\0"}, "takes no audio"),
+        ("inpaint", {"image": file_of(photo()), "mask": file_of(MASK), "strength": 0.01}, "refuses this"),
         ("inpaint", {"num_frames": 5}, "cannot use num_frames"),
         ("inpaint", {"num_images_per_prompt": 99}, "unknown key 'num_images_per_prompt'"),
         ("qwen_edit", {"image": file_of(photo()), "mask": file_of(MASK)}, "takes no mask"),

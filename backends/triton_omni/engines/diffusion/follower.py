@@ -6,9 +6,10 @@ import sys
 import msgspec
 import torch
 
+from triton_omni.engines.diffusion.channel import Channel
 from triton_omni.engines.diffusion.model import Call
 from triton_omni.engines.diffusion.parts import Parts, Source
-from triton_omni.engines.diffusion.shards import Channel, Group, forward
+from triton_omni.engines.diffusion.shards import Group
 from triton_omni.protocol.diffusion import Lora
 
 
@@ -18,10 +19,12 @@ def follow(channel: Channel) -> None:
     if channel.device.type == "cuda":
         torch.cuda.set_device(channel.device)
     parts = Parts(source, group, loaded=lambda: channel.send(None))
+    assert parts.shard
     while True:
         call, loras = channel.receive()
         parts.select(msgspec.convert(loras, tuple[Lora, ...]), {})
-        channel.send(forward(parts.denoisers, Call(*call), channel.device))
+        answer = parts.shard.forward(Call(*call))
+        channel.send(f"{type(answer).__name__}: {answer}" if isinstance(answer, Exception) else answer)
         parts.trim_memory()
 
 

@@ -28,15 +28,19 @@ def is_denoiser(component: str) -> bool:
     return component.startswith(("transformer", "unet"))
 
 
-def stored_dtype(folder: Path) -> torch.dtype:
-    """That of the denoiser's largest tensor; some keep their norms finer."""
+def stored_dtype(folder: Path, on_gpu: bool) -> torch.dtype:
+    """That of the denoiser's largest tensor; some keep their norms finer.
+
+    Many large models are published in float32, and meant to be loaded onto a GPU in half of that.
+    """
     files = [file for file in sorted(folder.glob("*/*.safetensors")) if is_denoiser(file.parent.name)]
     if not files:
         return torch.float32
     with safe_open(files[0], framework="pt") as file:
         tensors = map(file.get_slice, file.keys())
         largest = max(tensors, key=lambda tensor: torch.Size(tensor.get_shape()).numel())
-        return _DTYPES.get(largest.get_dtype(), torch.float32)
+        large = on_gpu and sum(each.stat().st_size for each in files) > 4 * 2**30
+        return _DTYPES.get(largest.get_dtype(), torch.bfloat16 if large else torch.float32)
 
 
 def load_pipeline(folder: Path, dtype: torch.dtype, class_name: str | None, without: Sequence[str]) -> Any:

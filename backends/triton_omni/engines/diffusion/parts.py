@@ -43,7 +43,7 @@ class Parts:
             key: stage.options[key] for key in DiffusionOptions.__struct_fields__ if key in stage.options
         }
         self.options = options = msgspec.convert(shared, DiffusionOptions)
-        self.place = Placement.choose(stage, stored_dtype(folder))
+        self.place = Placement.choose(stage, stored_dtype(folder, on_gpu=bool(stage.gpus)))
         self.max_batch = 1 if options.cache else stage.max_batch_size or 8
         self._followers = None
         if group is None and (options.shards or 1) > 1:
@@ -66,8 +66,7 @@ class Parts:
         else:
             vars(self.pipeline).update(dict.fromkeys(others))
             loaded()
-        if group:
-            group.join(self.denoisers, device)
+        self.shard = group.join(self.denoisers, device) if group else None
 
         self._cache = StepCache(self.denoisers.values(), options.cache) if options.cache else None
         self._cache_state: dict[int, Any] = {}
@@ -104,8 +103,8 @@ class Parts:
         size = -(-len(calls) // shards)
         batches = [calls[start : start + size] for start in range(0, len(calls), size)]
         merged = [model.merge(batch) for batch in batches]
-        if self._followers:
-            outputs = self._followers.run(self.denoisers, merged, self.adapters.active)
+        if self._followers and self.shard:
+            outputs = self._followers.run(self.shard, merged, self.adapters.active)
         else:
             outputs = [forward(self.denoisers, merged[0], self.place.device)]
         return [

@@ -13,19 +13,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import pairwise
-from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 from torch.nn import Module, ModuleList
 
-from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.diffusion.channel import Channel
 from triton_omni.engines.diffusion.model import Call, Output
 from triton_omni.protocol.diffusion import Lora
 from triton_omni.protocol.errors import RequestError, SetupError, Status
-from triton_omni.protocol.messages import Array
 
 _PATIENCE = timedelta(minutes=5)  # for one gather; the first may wait for a compiler
 
@@ -36,7 +34,7 @@ class Group:
     rank: int
     size: int
 
-    def join(self, denoisers: Mapping[str, Module], device: torch.device) -> None:
+    def join(self, denoisers: Mapping[str, Module], device: torch.device) -> "Shard":
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -50,52 +48,47 @@ class Group:
         mesh = init_device_mesh(device.type, (self.size,))
         policy = CPUOffloadPolicy(pin_memory=on_gpu)
         for denoiser in denoisers.values():
-            lists = [child for child in denoiser.children() if isinstance(child, ModuleList)]
-            blocks: list[Any] = [block for each in lists for block in each]
+            denoiser.requires_grad_(False)  # or all of a block's weights would need one dtype
+            blocks = _blocks(denoiser)
             for module in (*blocks, denoiser):
                 fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=policy)
             for block, following in pairwise(blocks):
                 block.set_modules_to_forward_prefetch([following])
+        return Shard(denoisers, device)
+
+
+class Shard:
+    """A pass that raises still takes part in the rest of its gathers, so that the processes stay in step."""
+
+    def __init__(self, denoisers: Mapping[str, Any], device: torch.device) -> None:
+        self._denoisers, self._device = denoisers, device
+        self._reached: set[Module] = set()
+        for denoiser in denoisers.values():
+            for block in _blocks(denoiser):
+                block.register_forward_pre_hook(lambda module, _: self._reached.add(module))
+
+    def forward(self, call: Call) -> Output | Exception:
+        self._reached.clear()
+        try:
+            return forward(self._denoisers, call, self._device)
+        except Exception as error:
+            failure = error.with_traceback(None)
+        denoiser = self._denoisers[call.denoiser]
+        for block in _blocks(denoiser):
+            if block not in self._reached:
+                block.unshard()
+                block.reshard()
+        denoiser.reset_iter_state()
+        return failure
+
+
+def _blocks(denoiser: Module) -> list[Any]:
+    return [block for child in denoiser.children() if isinstance(child, ModuleList) for block in child]
 
 
 def forward(denoisers: Mapping[str, Module], call: Call, device: torch.device) -> Output:
     with torch.autocast(device.type, getattr(torch, call.autocast)) if call.autocast else nullcontext():
         return denoisers[call.denoiser](**call.arguments, return_dict=False)
-
-
-class Channel:
-    """Nested lists, tuples and dictionaries of tensors and plain values, with no pickle."""
-
-    def __init__(self, descriptor: int, device: torch.device) -> None:
-        self._connection, self.device = Connection(descriptor), device
-
-    def send(self, value: Any) -> None:
-        self._connection.send_bytes(msgspec.msgpack.encode(self._pack(value)))
-
-    def receive(self) -> Any:
-        return self._unpack(msgspec.msgpack.decode(self._connection.recv_bytes()))
-
-    def _pack(self, value: Any) -> Any:
-        match value:
-            case Tensor():
-                array = to_array(value)
-                return "tensor", (array.dtype, array.shape, array.data)
-            case dict():
-                return "dict", {key: self._pack(item) for key, item in value.items()}
-            case list() | tuple():
-                return "list" if isinstance(value, list) else "tuple", [self._pack(item) for item in value]
-        return "plain", value
-
-    def _unpack(self, packed: Any) -> Any:
-        kind, value = packed
-        match kind:
-            case "tensor":
-                return to_tensor(Array(*value)).to(self.device)
-            case "dict":
-                return {key: self._unpack(item) for key, item in value.items()}
-            case "list" | "tuple":
-                return (list if kind == "list" else tuple)(map(self._unpack, value))
-        return value
 
 
 class Followers:
@@ -107,45 +100,42 @@ class Followers:
         self._channels, self._processes = [], []
         self._broken: str | None = None
         stage = source.stage
-        self._device = torch.device(stage.device)
         for rank in range(1, size):
             ours, theirs = socket.socketpair()
             command = [sys.executable, "-m", f"{__package__}.follower", str(theirs.fileno())]
             with theirs:
                 self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()]))
-            self._channels.append(Channel(ours.detach(), self._device))
+            self._channels.append(Channel(ours.detach(), torch.device(stage.device)))
             device = f"cuda:{stage.gpus[rank]}" if stage.gpus else "cpu"
             orders = (replace(source, stage=replace(stage, device=device)), replace(self.group, rank=rank))
             self._channels[-1].send(json.dumps(msgspec.to_builtins(orders)))
 
     def wait_until_loaded(self) -> None:
         try:
-            _receive_all(self._channels)
-        except (EOFError, OSError, RuntimeError) as error:
-            raise SetupError(f"a shard's process failed to load ({error or 'it died'})") from error
+            cause = next(filter(None, [channel.receive() for channel in self._channels]), None)
+        except (EOFError, OSError):
+            cause = "it died"
+        if cause:
+            raise SetupError(f"a shard's process failed to load ({cause})")
 
-    def run(
-        self, denoisers: Mapping[str, Module], calls: Sequence[Call], loras: Sequence[Lora]
-    ) -> list[Output]:
+    def run(self, own: Shard, calls: Sequence[Call], loras: Sequence[Lora]) -> list[Output]:
         """A process with no call of its own repeats the first, since every one takes part in each gather."""
         if self._broken is None:
             try:
                 for rank, channel in enumerate(self._channels, 1):
                     channel.send((calls[rank if rank < len(calls) else 0], msgspec.to_builtins(loras)))
-                return [forward(denoisers, calls[0], self._device), *_receive_all(self._channels)][
-                    : len(calls)
-                ]
+                answers = [own.forward(calls[0]), *(channel.receive() for channel in self._channels)]
             except Exception as error:  # the ranks are now at different gathers, and cannot meet again
                 self._broken = f"{type(error).__name__}: {error}"
                 for process in self._processes:
                     process.kill()
                     process.wait()
+            else:
+                return [_output(answer) for answer in answers[: len(calls)]]
         raise RequestError(Status.STAGE_UNAVAILABLE, f"a shard failed ({self._broken}); restart the server")
 
 
-def _receive_all(channels: Sequence[Channel]) -> list[Any]:
-    answers = [channel.receive() for channel in channels]
-    for answer in answers:
-        if isinstance(answer, str):
-            raise RuntimeError(answer)
-    return answers
+def _output(answer: Output | Exception | str) -> Output:
+    if isinstance(answer, Exception | str):
+        raise RuntimeError(answer) if isinstance(answer, str) else answer
+    return answer

@@ -54,7 +54,7 @@ class Diffusion:
     ) -> None:
         self._parts, self._model, self._params = parts, model, params
         warm_up(parts, model, defaults)
-        self._pool = ThreadPoolExecutor(2)
+        self._planners, self._encoders = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._jobs: dict[str, _Work] = {}
         limits = model.info.limits | {"max_batch_size": parts.max_batch}
         self.info = msgspec.structs.replace(model.info, adapters=tuple(parts.options.loras), limits=limits)
@@ -63,11 +63,13 @@ class Diffusion:
         params, start = job.params(self._params), job.start
         self._parts.adapters.check(params.loras)
         order = Order(params, start.seed, start.wants, media=start.media)
-        work = self._jobs[job.id] = _Work(job, order, self._model.captions(params), Delivery(job, self._pool))
+        work = self._jobs[job.id] = _Work(
+            job, order, self._model.captions(params), Delivery(job, self._encoders)
+        )
         if not start.fed:
             order.text = start.user_text
         if not start.fed or work.spans:
-            work.planning = self._pool.submit(self._model.plan, order)
+            work.planning = self._planners.submit(self._model.plan, order)
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         work = self._jobs[job.id]
@@ -76,10 +78,12 @@ class Diffusion:
         elif isinstance(message, Text):
             work.order.text += message.text
         elif not work.spans:  # the reply that is its prompt has ended
-            work.planning = self._pool.submit(self._model.plan, work.order)
+            work.planning = self._planners.submit(self._model.plan, work.order)
 
     def remove(self, job: Job) -> None:
-        if (work := self._jobs.pop(job.id, None)) and work.run:
+        if (work := self._jobs.pop(job.id, None)) and work.planning:
+            work.planning.cancel()
+        if work and work.run:
             self._select(work)  # a pipeline that is closed may tidy up its cache
             work.run.close()
 
@@ -127,11 +131,9 @@ class Diffusion:
         """
         now = time.monotonic()
         ready = [(work, work.turn.calls) for work in self._open() if work.turn]
-        if alone := [work for work, calls in ready if not calls]:
-            return [min(alone, key=lambda work: work.steps_left * work.pixels)]
         ready.sort(key=lambda each: (each[0].since - now) / (each[0].steps_left * each[0].pixels))
-        if not ready:
-            return []
+        if not ready or not all(calls for _, calls in ready):
+            return [work for work, calls in ready if not calls][:1]
         first = ready[0][0]
         room = max(1, min(self._parts.max_batch, self._model.batch_pixels // first.pixels))
         return [work for work, _ in ready if work.key == first.key][:room]
@@ -143,7 +145,10 @@ class Diffusion:
             outputs = self._parts.denoise(self._model, [call for each in calls for call in each])
         except Exception as error:
             if len(batch) == 1:
-                batch[0].job.fail(error)
+                with batch[0].job.guard():  # the run may know that its request is to blame
+                    if batch[0].run:
+                        batch[0].run.throw(error)
+                    raise
                 return
             log.warning("a batch failed (%s), so its requests take this step alone", type(error).__name__)
         else:

@@ -80,10 +80,11 @@ class Senses:
         return self._interleaved(self._block(sight), self._block(self._sound(samples, key[::-1])))
 
     def _fitted(self, size: tuple[int, int], least: int, most: int, name: str) -> tuple[int, int]:
+        area = self._unit**2
         try:
-            height, width = smart_resize(
-                *size[::-1], self._unit, min(least, most) * self._unit**2, most * self._unit**2
-            )
+            height, width = smart_resize(*size[::-1], self._unit, min(least, most) * area, most * area)
+            if height * width > most * area:  # it rounds up what it enlarges
+                height, width = smart_resize(height, width, self._unit, 0, most * area)
         except ValueError:
             raise invalid(f"{name} is {size[0]} × {size[1]}; no side may be 200 times the other") from None
         return width, height

@@ -19,10 +19,11 @@ from triton_omni.protocol.params import unknown
 
 # These would change the form or the number of the outputs, or are set from other inputs.
 _RESERVED = re.compile(
-    r"_per_prompt$|^(_|callback|return_|output_|batch_size|ensemble_size|prompt$)|sampling_rate"
+    r"_per_prompt$|^(_|callback|return_|output_|batch_size|ensemble_size|prompt$)|sampling_rate|^(frame_rate|max_area)$"
 )
 _TEXTS = re.compile(r"prompt(_\d)?$|^(lyrics|transcription)$")  # a pipeline might open any other string
 _MAX_SEQUENCE_LENGTH = 2048
+_MAX_LATENTS = 2**20
 
 
 def settings(can: Capabilities, params: PipelineParams, guidance: str, trial: bool) -> dict[str, Any]:
@@ -47,9 +48,28 @@ def settings(can: Capabilities, params: PipelineParams, guidance: str, trial: bo
     given |= _own_keywords(can, params.others)
     if params.preview_interval and not can.previews:
         raise invalid(f"a {can.name} gives no previews, so it cannot use preview_interval")
+    idle = "true_cfg_scale" in can.keywords and guidance != "true_cfg_scale"
     if not trial:
         _check_limits(can, params, given)
+        if params.negative_prompt and idle and given.get("true_cfg_scale", 1) <= 1:
+            raise invalid(f"this {can.name} uses a negative_prompt only with a true_cfg_scale above 1")
+    if "max_area" in can.keywords and (params.width or params.height):  # it would scale the size to that
+        given["max_area"] = (params.width or can.usual_size[0]) * (params.height or can.usual_size[1])
     return given
+
+
+def within_limits(can: Capabilities, params: PipelineParams) -> PipelineParams:
+    """A pipeline's default that is past the stage's limit comes down to it."""
+    lowered, sizes = {}, can.sizes
+    if "num_inference_steps" in can.keywords and (can.default("num_inference_steps") or 50) > sizes.max_steps:
+        lowered["num_inference_steps"] = params.num_inference_steps or sizes.max_steps
+    if "num_frames" in can.keywords and (can.default("num_frames") or 121) > can.max_frames:
+        lowered["num_frames"] = params.num_frames or can.max_frames - (can.max_frames - 1) % can.frame_stride
+    share = math.sqrt(sizes.max_pixels / math.prod(can.usual_size))
+    if "height" in can.keywords and share < 1 and not (params.width or params.height):
+        for name, side in zip(("width", "height"), can.usual_size, strict=True):
+            lowered[name] = max(1, int(side * share) // sizes.multiple) * sizes.multiple
+    return msgspec.structs.replace(params, **lowered)
 
 
 def _own_keywords(can: Capabilities, values: dict[str, Any]) -> dict[str, Any]:
@@ -148,8 +168,10 @@ def sound(can: Capabilities, order: Order) -> dict[str, Any]:
             latents = torch.from_numpy(np.load(io.BytesIO(files[0]), allow_pickle=False).astype(np.float32))
         except Exception as error:
             raise invalid(f"audio 1: a {can.name} takes audio as latents, in a .npy file") from error
+        if latents.numel() > _MAX_LATENTS:
+            raise invalid(f"audio 1 has {latents.numel():,} latents, and the limit is {_MAX_LATENTS:,}")
         return {can.audio: latents}
-    (samples,) = audio.decode({"audio 1": files[0]}, can.audio_rate or 0, can.max_seconds)
+    (samples,) = audio.decode({"audio 1": files[0]}, can.audio_rate or 0, can.max_input_seconds)
     waveform = torch.from_numpy(samples).repeat(can.audio_channels, 1)
     given: dict[str, Any] = {can.audio: waveform if can.audio == "src_audio" else waveform[None]}
     if "initial_audio_sampling_rate" in can.keywords:

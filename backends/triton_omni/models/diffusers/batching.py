@@ -5,6 +5,7 @@ same in every call. That is a guess, so each form of call is compared once with 
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import Tensor
 from triton_omni.engines.diffusion.model import Call, Output
 
 log = logging.getLogger(__name__)
+
+_TRIES = 100  # steps, and so several requests
 
 
 def batch_key(call: Call) -> Hashable:
@@ -76,6 +79,7 @@ class Trust:
     def __init__(self, forward: Callable[[Call], Output]) -> None:
         self._forward = forward
         self._verdicts: dict[Hashable, bool] = {}
+        self._failures: Counter[Hashable] = Counter()
 
     def allows(self, calls: Sequence[Call]) -> bool:
         form = (
@@ -84,16 +88,19 @@ class Trust:
             *(name for name, v in calls[0].arguments.items() if v is not None),
         )
         if form not in self._verdicts:
-            self._verdicts[form] = self._compare(calls[:2])
+            try:
+                self._verdicts[form] = self._compare(calls[:2])
+            except Exception:  # perhaps for one request's sake, or for lack of memory
+                self._failures[form] += 1
+                if self._failures[form] < _TRIES:
+                    return False
+                self._verdicts[form] = False
             if not self._verdicts[form]:
                 log.warning("this pipeline's requests cannot share a batch, so they take turns")
         return self._verdicts[form]
 
     def _compare(self, pair: Sequence[Call]) -> bool:
-        try:
-            together = split(self._forward(merge(pair)), pair)
-        except Exception:
-            return False
+        together = split(self._forward(merge(pair)), pair)
         return all(
             (row - expected).float().norm()
             <= 16 * max(torch.finfo(row.dtype).eps, 1e-4) * expected.float().norm()

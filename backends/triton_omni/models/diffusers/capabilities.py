@@ -41,7 +41,7 @@ class Capabilities:
         self.name = type(pipeline).__name__
         self.keywords = keywords = dict(inspect.signature(pipeline.__call__).parameters)
         self.color_format, self.max_seconds = options.color_format, options.max_seconds
-        self._find_pictures(options)
+        self._find_pictures(pipeline, options)
         self._find_sound(pipeline, options)
         self.video = not {"num_frames", "num_videos_per_prompt"}.isdisjoint(keywords)
         sound_alone = self.sample_rate and not self.video and "height" not in keywords
@@ -67,8 +67,14 @@ class Capabilities:
         found = self.keywords.get(keyword)
         return None if found is None or found.default is found.empty else found.default
 
-    def _find_pictures(self, options: PipelineOptions) -> None:
+    def _find_pictures(self, pipeline: Any, options: PipelineOptions) -> None:
         self.image_slots = [name for name in _IMAGE_SLOTS if name in self.keywords]
+        # Wan has `last_image` for all its checkpoints, and these drop it or fail on it.
+        sees_one = _first(pipeline, ["transformer.config.image_dim"]) and not _first(
+            pipeline, ["transformer.config.pos_embed_seq_len"]
+        )
+        if "last_image" in self.image_slots and (sees_one or _first(pipeline, ["config.expand_timesteps"])):
+            self.image_slots.remove("last_image")
         self.mask = "mask_image" in self.keywords
         self.max_images = len(self.image_slots)
         if self.image_slots:
@@ -92,6 +98,10 @@ class Capabilities:
             raise SetupError(f"audio_input: a {self.name} has no keyword {' or '.join(names)}")
         self.audio_rate = options.sample_rate or _first(pipeline, _SAMPLE_RATES)
         self.audio_channels = _first(pipeline, ["vae.config.audio_channels"]) or 1
+        window = [_first(pipeline, [path]) for path in ("transformer.config.sample_size", "vae.hop_length")]
+        self.max_input_seconds: float = options.max_seconds
+        if self.audio_rate and window[0] and window[1]:  # it would cut a longer recording
+            self.max_input_seconds = min(options.max_seconds, window[0] * window[1] / self.audio_rate)
         sounds = options.audio_output
         if sounds is None:
             hints = ("num_waveforms_per_prompt", "audio_latents", "audio_duration", "audio_duration_s")
@@ -109,9 +119,14 @@ class Capabilities:
             _first(pipeline, ["image_processor.config.vae_scale_factor"]) or 1,
             8 if "unet" in pipeline.components else 1,
         )
-        sample = _first(pipeline, ["default_sample_size", "unet.config.sample_size"])
-        side = sample * (scale or 1) if sample else 1024
-        self.usual_size: tuple[int, int] = (self.default("width") or side, self.default("height") or side)
+
+        def usual(side: str) -> int:
+            paths = [f"transformer.config.sample_{side}", "default_sample_size", "unet.config.sample_size"]
+            sample = _first(pipeline, paths)
+            return self.default(side) or (sample * (scale or 1) if sample else 1024)
+
+        self.usual_size = usual("width"), usual("height")
+        self.has_own_size = bool(_first(pipeline, ["transformer.config.use_learned_positional_embeddings"]))
         pixels = max(math.prod(self.usual_size), 1280 * 720 if self.video else 2048**2)
         self.sizes = Sizes(multiple, options.max_pixels or pixels, 8192, options.max_steps)
         self.max_frames = options.max_frames or self.default("num_frames") or 121

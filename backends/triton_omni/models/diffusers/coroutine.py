@@ -2,12 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
-from diffusers.hooks import HookRegistry, ModelHook
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from greenlet import getcurrent, greenlet
 from torch.nn import Module
@@ -20,6 +19,7 @@ class _Paused(greenlet):  # type: ignore[misc]
     """Not a thread, which would have cuDNN and OpenMP set themselves up anew for each request."""
 
     device_type = "cpu"
+    size: Hashable = None  # two sizes can give tensors of one shape
 
 
 def pause(turn: Turn) -> Sequence[Output]:
@@ -28,9 +28,11 @@ def pause(turn: Turn) -> Sequence[Output]:
         return current.parent.switch(turn)
 
 
-def drive(work: Callable[[], Any], device_type: str) -> Generator[Turn, Sequence[Output], Any]:
+def drive(
+    work: Callable[[], Any], device_type: str, size: Hashable
+) -> Generator[Turn, Sequence[Output], Any]:
     running = _Paused(work)
-    running.device_type = device_type
+    running.device_type, running.size = device_type, size
     try:
         given = running.switch()
         while not running.dead:
@@ -41,29 +43,25 @@ def drive(work: Callable[[], Any], device_type: str) -> Generator[Turn, Sequence
             running.throw()
 
 
-class _HandOver(ModelHook):  # type: ignore[misc]
-    def __init__(self, name: str, module: Module) -> None:
-        super().__init__()
-        self._name, self._positions = name, list(inspect.signature(type(module).forward).parameters)[1:]
-
-    def new_forward(self, module: Module, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(getcurrent(), _Paused):
-            return self.fn_ref.original_forward(*args, **kwargs)
-        arguments = dict(zip(self._positions, args, strict=False)) | kwargs
-        wants_fields = arguments.pop("return_dict", True)
-        device = getcurrent().device_type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        call = Call(self._name, arguments, str(autocast).removeprefix("torch.") if autocast else None)
-        (output,) = pause(Turn([call], batch_key(call)))
-        return Transformer2DModelOutput(sample=output[0]) if wants_fields else output
-
-
 def hand_over(name: str, denoiser: Module) -> None:
     """Have runs wait for the stage to make this module's forward passes, so that it can batch them."""
-    if "return_dict" in inspect.signature(type(denoiser).forward).parameters:
-        HookRegistry.check_if_exists_or_initialize(denoiser).register_hook(
-            _HandOver(name, denoiser), "hand_over"
-        )
+    positions = list(inspect.signature(type(denoiser).forward).parameters)[1:]
+    direct = denoiser._call_impl
+
+    def wait_for_stage(*args: Any, **kwargs: Any) -> Any:
+        if not isinstance(current := getcurrent(), _Paused):
+            return direct(*args, **kwargs)
+        arguments = dict(zip(positions, args, strict=False)) | kwargs
+        wants_fields = arguments.pop("return_dict", True)
+        device = current.device_type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        call = Call(name, arguments, str(autocast).removeprefix("torch.") if autocast else None)
+        (output,) = pause(Turn([call], (current.size, batch_key(call))))
+        return Transformer2DModelOutput(sample=output[0]) if wants_fields else output
+
+    if "return_dict" in positions:
+        # Not `forward`, which lies inside the hooks that gather shards, and which offloading replaces.
+        vars(denoiser)["_call_impl"] = wait_for_stage
 
 
 class Steps:

@@ -1,5 +1,6 @@
 """The stage for any Diffusers pipeline."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -59,7 +60,8 @@ class PipelineModel:
         return ()
 
     def plan(self, order: Order) -> Plan:
-        can, params = self._can, order.params
+        can = self._can
+        order.params = params = order.params if order.trial else arguments.within_limits(can, order.params)
         self._check_asked(order)
         keywords = arguments.settings(can, params, self._guidance, order.trial)
         if "prompt" in can.keywords:
@@ -88,11 +90,14 @@ class PipelineModel:
         """With the most images that it takes, and 1 frame, or 2 where audio is involved."""
         can = self._can
         width, height = (can.sizes.largest_square,) * 2 if largest else can.usual_size
-        if (
-            not largest and self._place.device.type == "cpu"
-        ):  # a CPU has no kernels to tune for the usual size
+        # A CPU has no kernels to tune for the usual size.
+        if not largest and self._place.device.type == "cpu":
             width = height = min(16 * can.sizes.multiple, can.sizes.largest_square)
         frames = can.max_frames if largest else 2 if can.audio or can.sample_rate else 1
+        if "last_image" in can.image_slots[: can.max_images]:
+            frames = max(frames, 1 + can.frame_stride)
+        if can.has_own_size:
+            (width, height), frames = can.usual_size, can.max_frames
         derived = {
             "num_inference_steps": 2,
             "strength": 1,
@@ -148,6 +153,7 @@ class PipelineModel:
             output = yield from drive(
                 partial(self._call, own_copy(self._pipeline, done), order, keywords | more),
                 self._place.device.type,
+                (order.params.width, order.params.height),
             )
         except Exception as error:
             if "step" in latest or isinstance(error, RequestError):
@@ -156,7 +162,7 @@ class PipelineModel:
         fps = order.params.fps or self._can.default("frame_rate") or self._can.default("fps") or _FPS
         made = results.made_of(output, self._can, order.wants, fps)
         for each in () if order.trial else made:
-            results.check_size(each, order.params.width, order.params.height)
+            results.check_size(each, order.params.width, order.params.height, order.params.num_frames)
         return made
 
     def _call(self, pipeline: Any, order: Order, keywords: dict[str, Any]) -> Any:
@@ -179,15 +185,14 @@ class PipelineModel:
     def _refusal(self, error: Exception, keywords: dict[str, Any]) -> Exception:
         """Before its first step, a pipeline that raises is complaining about its input."""
         can = self._can
+        if isinstance(error, MemoryError) or re.search("memory|CUDA|cuDNN|NCCL", str(error)):
+            return error
         needed = [("an image", can.image_slots[0])] if can.max_images else []
         needed += [("a mask", "mask_image")] * can.mask
-        if missing := [what for what, name in needed if name not in keywords]:
+        missing = [what for what, name in needed if name not in keywords]
+        if missing and isinstance(error, ValueError | TypeError | AttributeError):
             return invalid(f"a {can.name} needs {' and '.join(missing)} ({error})")
-        return (
-            invalid(f"the {can.name} refuses this: {error}")
-            if isinstance(error, ValueError | TypeError)
-            else error
-        )
+        return invalid(f"the {can.name} refuses this: {error}")
 
 
 def fetch(model: str) -> Path:

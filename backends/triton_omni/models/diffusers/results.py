@@ -37,10 +37,12 @@ def made_of(output: Any, can: Capabilities, wants: frozenset[str], fps: float) -
     return made
 
 
-def check_size(made: Made, width: int | None, height: int | None) -> None:
+def check_size(made: Made, width: int | None, height: int | None, frames: int | None) -> None:
     """Some pipelines round a size that they cannot make, or choose one of their own."""
     if isinstance(made, Sound | torch.Tensor):
         return
+    if isinstance(made, Film) and frames not in (None, len(made.frames)):
+        raise invalid(f"this model cannot make {frames} frames; its nearest is {len(made.frames)}")
     size = made.frames.shape[2:0:-1] if isinstance(made, Film) else made.size
     if size != (width or size[0], height or size[1]):
         raise invalid(

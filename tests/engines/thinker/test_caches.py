@@ -1,0 +1,100 @@
+"""Earlier turns, and their files, are computed once."""
+
+import base64
+
+import pytest
+import torch
+
+from tests import media
+from tests.drawing import file_of
+from tests.jobs import Driven
+from triton_omni.engines.arrays import file_array
+from triton_omni.engines.thinker import states
+from triton_omni.models.qwen3_omni import thinker
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Media, Turn
+
+ROWS = ("text", "prompt.hidden", "reply.hidden")
+OPENING = "A first question, long enough to fill a few pages of the cache. " * 2
+
+
+@pytest.fixture
+def load(tiny_omni):
+    @torch.inference_mode()
+    def load(**settings):
+        stage = thinker.load(StageConfig(str(tiny_omni), **settings))
+        stage.prefilled, stage.encoded = [], []
+        engine, prefilling, encoders = (
+            stage._engine,
+            stage._engine._decoder._cache.prefilling,
+            stage._engine._encoders,
+        )
+
+        def counting(chunks):
+            stage.prefilled += [end - start for _, start, end in chunks]
+            return prefilling(chunks)
+
+        engine._decoder._cache.prefilling = counting
+        engine._encoders = lambda feature: stage.encoded.append(feature.key) or encoders(feature)
+        return stage
+
+    return load
+
+
+def ask(stage, turns, wants=ROWS, files=()):
+    stage.prefilled.clear()
+    return Driven(stage, turns, wants, media=files, max_tokens=20).run()
+
+
+def assert_same(one, other, names=ROWS[1:]):
+    assert one.text == other.text != ""
+    for name in names:
+        torch.testing.assert_close(one.rows(name), other.rows(name), atol=1e-4, rtol=0)
+
+
+def picture(seed, turn=-1):
+    return Media("image", file_array(file_of(media.pictures(1, 256, 192, seed)[0])), turn=turn)
+
+
+def test_a_later_turn_computes_only_what_is_new_and_still_gives_every_row(load):
+    stage, first = load(), [Turn("user", OPENING)]
+    ask(stage, first)
+    earlier = sum(stage.prefilled)
+    second = [*first, Turn("assistant", "Quite so."), Turn("user", "And then?")]
+    cached, fresh = ask(stage, second), ask(other := load(), second)
+    assert_same(cached, fresh)
+    assert sum(stage.prefilled) == sum(other.prefilled) - earlier // 16 * 16
+
+
+def test_rows_that_were_not_kept_are_computed_again(load, monkeypatch):
+    stage, turns = load(), [Turn("user", OPENING)]
+    expected = ask(load(), turns)
+    ask(stage, turns, wants=["text"])
+    assert_same(ask(stage, turns), expected)
+    monkeypatch.setattr(states, "_CACHE_BYTES", 2 * 16 * 64 * 4)
+    ask(stage, turns)
+    assert_same(ask(stage, turns), expected)
+    assert sum(stage.prefilled) == len(expected.rows("prompt.hidden")) - 1 - 2 * 16
+
+
+def test_a_file_is_encoded_once_and_another_of_its_size_is_not_taken_for_it(load):
+    stage, wants = load(), ("text", "prompt.media")
+    first, other = (ask(stage, "What?", wants, (picture(seed),)) for seed in (0, 1))
+    assert (first.rows("prompt.media") - other.rows("prompt.media")).abs().max() > 0.1
+    turns = [Turn("user", "What?"), Turn("assistant", "This."), Turn("user", "And?")]
+    files = (picture(0, turn=-3), picture(1))
+    assert_same(ask(stage, turns, wants, files), ask(load(), turns, wants, files), ["prompt.media"])
+    assert len(stage.encoded) == 2
+
+
+def test_a_full_cache_forgets_the_oldest_and_loses_no_page(load):
+    stage, texts = (
+        load(max_batch_size=2, max_model_len=160),
+        [base64.b64encode(bytes([n]) * 60).decode() for n in range(6)],
+    )
+    expected = [ask(stage, text) for text in texts]
+    jobs = [Driven(stage, text, ROWS, max_tokens=20) for text in 2 * texts]
+    for job, alone in zip(jobs, 2 * expected, strict=True):
+        assert_same(job.run(), alone)
+    cache = stage._engine._decoder._cache
+    assert sorted([*cache._free, *cache._idle]) == list(range(1, cache.capacity + 1))
