@@ -18,6 +18,17 @@ class Rotation(NamedTuple):
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)
 
 
+def _axes(config: Any, frequencies: int) -> Tensor:
+    """The axis that turns each frequency. As in transformers, the family fixes the layout; no key does."""
+    sections = config.rope_parameters.get("mrope_section", ())
+    if sections and config.model_type.startswith("qwen2"):
+        return torch.arange(3).repeat_interleave(torch.tensor(sections))  # t t t ... h h h ... w w w
+    axes = torch.zeros(frequencies, dtype=torch.long)
+    for axis, count in list(enumerate(sections))[1:]:
+        axes[axis : 3 * count : 3] = axis  # t h w t h w ... t t t
+    return axes
+
+
 class Rope:
     def __init__(self, config: Any, head_dim: int, place: Placement) -> None:
         settings = config.rope_parameters
@@ -30,10 +41,7 @@ class Rope:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config)
         else:
             raise SetupError(f"the native engine has no {kind!r} rotary positions")
-        axes = torch.zeros(head_dim // 2, dtype=torch.long)
-        for axis, count in list(enumerate(settings.get("mrope_section", ())))[1:]:
-            axes[axis : 3 * count : 3] = axis
-        self._axes = axes.repeat(2).to(place.device)
+        self._axes = _axes(config, head_dim // 2).repeat(2).to(place.device)
         # sin is odd and cos is even, so the sign of the rotation's first half fits in the angle.
         self._frequencies = torch.cat([-frequencies, frequencies]).to(place.device)
         self._dtype = place.dtype
