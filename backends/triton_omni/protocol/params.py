@@ -38,6 +38,10 @@ class NamedTool(Struct, frozen=True):
     type: Literal["function"] = "function"
 
 
+class TalkerParams(SamplingParams, frozen=True):
+    voice: str | None = None
+
+
 class ThinkerParams(SamplingParams, frozen=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None

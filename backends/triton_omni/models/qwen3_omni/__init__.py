@@ -1,12 +1,7 @@
 """Qwen3-Omni: a thinker, a talker that turns its embeddings into audio codes, and a vocoder."""
 
 from triton_omni.protocol.kinds import Kind
-from triton_omni.protocol.params import NoParams, OmniThinkerOptions, SamplingParams, ThinkerParams
-
-
-class TalkerParams(SamplingParams, frozen=True):
-    voice: str | None = None
-
+from triton_omni.protocol.params import NoParams, OmniThinkerOptions, TalkerParams, ThinkerParams
 
 _READ_BY_TALKER = frozenset(
     {"markers", "prompt.ids", "prompt.positions", "prompt.embed", "prompt.media", "reply.embed"}
