@@ -1,0 +1,34 @@
+"""Qwen2.5-Omni: a thinker, a talker that turns its states into audio codes, and token2wav."""
+
+from triton_omni.protocol.kinds import Kind
+from triton_omni.protocol.params import NoParams, TalkerParams, ThinkerParams
+
+_READ_BY_TALKER = frozenset(
+    {"markers", "prompt.ids", "prompt.embed", "prompt.hidden", "prompt.positions"}
+    | {"reply.embed", "reply.hidden"}
+)
+_READ_BY_TOKEN2WAV = frozenset({"speaker", "codes"})
+
+KINDS = {
+    "thinker": Kind(
+        f"{__name__}.thinker",
+        ThinkerParams,
+        gives=_READ_BY_TALKER | {"text"},
+        takes=frozenset({"transcript"}),
+        inputs=frozenset({"text"}),
+    ),
+    "talker": Kind(
+        f"{__name__}.talker",
+        TalkerParams,
+        gives=_READ_BY_TOKEN2WAV,
+        takes=_READ_BY_TALKER,
+        trained_with="qwen2_5_omni.thinker",
+    ),
+    "token2wav": Kind(
+        f"{__name__}.token2wav",
+        NoParams,
+        gives=frozenset({"audio"}),
+        takes=_READ_BY_TOKEN2WAV,
+        trained_with="qwen2_5_omni.talker",
+    ),
+}

@@ -1,0 +1,76 @@
+"""Which part of the one checkpoint each stage downloads and reads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import AutoConfig
+from transformers.initialization import no_init_weights
+
+from triton_omni.engines.hub import fetch_checkpoint, fetch_files
+from triton_omni.engines.weights import Checkpoint, Weights
+from triton_omni.protocol.errors import SetupError
+
+PREFIXES = {"thinker": ("thinker.",), "talker": ("talker.",), "token2wav": ("token2wav.",)}
+SPEAKERS = "spk_dict.pt"
+
+
+class Speaker(NamedTuple):
+    name: str  # in lower case
+    token: int  # of the thinker's vocabulary; it opens the talker's reply
+    embedding: Tensor  # [1, enc_emb_dim]
+    mel: Tensor  # [1, mel frames, mel_dim]: a sample of the voice
+
+
+def fetch_part(part: str, model: str) -> Path:
+    folder = fetch_checkpoint(model, ["qwen2_5_omni"], PREFIXES[part])
+    fetch_files(model, [SPEAKERS], lambda cached: (cached / SPEAKERS).is_file())
+    return folder
+
+
+def open_part(part: str, folder: Path) -> tuple[Any, Weights]:
+    """The whole config, and this part's weights."""
+    return AutoConfig.from_pretrained(folder), Weights(Checkpoint(folder, PREFIXES[part])) / part
+
+
+def load_module(
+    module: Callable[[Any], Module], settings: Any, weights: Weights, device: torch.device
+) -> Module:
+    """One of transformers' modules, in float32."""
+    with no_init_weights():
+        made = module(settings)
+    made.load_state_dict({name: weights[name].float() for name in made.state_dict()}, assign=True)
+    return made.to(device).eval().requires_grad_(False)
+
+
+def read_speakers(config: Any) -> list[Speaker]:
+    """From the config's folder. Stages name a speaker to each other by its place in this list."""
+    file = Path(config.name_or_path) / SPEAKERS
+    try:
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+        return [
+            Speaker(name.lower(), int(each["bos_token"]), each["cond"].float(), each["ref_mel"].float())
+            for name, each in sorted(stored.items())
+        ]
+    except (OSError, EOFError, RuntimeError, UnpicklingError, KeyError) as error:
+        raise SetupError(
+            f"{file} is missing or damaged ({type(error).__name__}); download it again"
+        ) from error
+
+
+def markers(config: Any) -> tuple[int, ...]:
+    """The tokens whose embeddings the talker needs: the text's end, padding, and each speaker's."""
+    talker = config.talker_config
+    openers = (speaker.token for speaker in read_speakers(config))
+    return talker.tts_text_end_token_id, talker.tts_text_pad_token_id, *openers
+
+
+def write_tiny(folder: Path) -> None:
+    # Late, because transformers' own modelling code takes seconds to import and the talker runs none.
+    from triton_omni.models.qwen2_5_omni.tiny import write_omni
+
+    write_omni(folder)

@@ -1,0 +1,57 @@
+"""Qwen2.5-Omni's talker stage."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.sequence import Sampling
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.talker import Opening, Talker
+from triton_omni.models.qwen2_5_omni import KINDS
+from triton_omni.models.qwen2_5_omni.checkpoint import fetch_part, open_part, read_speakers
+from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
+from triton_omni.models.qwen2_5_omni.talker_model import TalkerModel
+from triton_omni.protocol.kinds import StageConfig
+
+fetch = partial(fetch_part, "talker")
+
+
+class Qwen25Talker(Talker):
+    takes = KINDS["talker"].takes
+    defaults = Sampling(max_tokens=4096, temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05)
+    default_voice = "chelsie"
+    frame_ms = 20
+
+    def __init__(self, model: TalkerModel, voices: list[str], limits: Limits) -> None:
+        super().__init__(model.transformer, model, voices, limits)
+        self._model, self._voices = model, voices
+
+    def open(self, spans: Mapping[str, Tensor], voice: str) -> Opening:
+        model, speaker = self._model, self._voices.index(voice)
+        eos, pad, *openers = model.project(spans["markers"])
+        prompt = model.prompt(
+            spans["prompt.ids"], spans["prompt.embed"], spans["prompt.hidden"], openers[speaker]
+        )
+        given = spans["prompt.positions"]  # [tokens, 3]
+        positions = torch.cat([given, given[-1] + torch.tensor([[1], [2]])]).T
+        return Opening(
+            prompt,
+            eos,
+            pad,
+            positions,
+            penalised=model.penalised,
+            preamble={"speaker": torch.tensor([speaker])},
+        )
+
+    def read(self, spans: Mapping[str, Tensor]) -> Tensor:
+        return self._model.project(spans["reply.hidden"] + spans["reply.embed"])
+
+
+def load(stage: StageConfig) -> Talker:
+    config, weights = open_part("talker", fetch(stage.model))
+    voices = [speaker.name for speaker in read_speakers(config)]
+    model = TalkerModel(config, weights, Placement.choose(stage, weights["codec_head.weight"].dtype))
+    return Qwen25Talker(model, voices, Limits.choose(stage, config.talker_config, model.transformer))

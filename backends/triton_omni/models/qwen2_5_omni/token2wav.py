@@ -1,0 +1,159 @@
+"""The token2wav stage: a speaker and codes in, chunks of audio out."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Qwen2_5OmniToken2WavBigVGANModel
+
+from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.stage import Job
+from triton_omni.engines.weights import Weights
+from triton_omni.models.qwen2_5_omni.checkpoint import (
+    Speaker,
+    fetch_part,
+    load_module,
+    open_part,
+    read_speakers,
+)
+from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
+from triton_omni.models.qwen2_5_omni.token2wav_dit import DiT
+from triton_omni.models.qwen2_5_omni.token2wav_stream import LARGEST_CHUNK, LOOK_AHEAD, TIMES, Stream
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Audio, Data, InputEnd, Span, StageInfo
+from triton_omni.protocol.spans import SpanBuffer
+
+SAMPLE_RATE = 24_000
+
+fetch = partial(fetch_part, "token2wav")
+
+
+class _Reply:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.stream: Stream | None = None  # once the speaker is known
+        self.codes = SpanBuffer[Tensor](lambda rows: to_tensor(rows).flatten())
+        self.ended = False
+
+
+class Token2Wav:
+    """A step is one pass of the DiT, of the 36 that a chunk takes, or one of BigVGAN."""
+
+    def __init__(
+        self,
+        config: Any,
+        weights: Weights,
+        speakers: Sequence[Speaker],
+        place: Placement,
+        max_batch_size: int,
+    ) -> None:
+        self._dit = DiT(config.dit_config, weights / "code2wav_dit_model", speakers, TIMES, place)
+        # Always in float32, because its sines magnify rounding errors.
+        self._bigvgan = load_module(
+            Qwen2_5OmniToken2WavBigVGANModel,
+            config.bigvgan_config,
+            weights / "code2wav_bigvgan_model",
+            place.device,
+        )
+        self._max_batch_size = max_batch_size
+        # On a CPU a larger batch is no faster, and would only make a step longer.
+        blocks = (LARGEST_CHUNK + LOOK_AHEAD) * (1 if place.device.type == "cpu" else 8)
+        self._mel_frames_in_a_call = blocks * self._dit.block
+        self._replies: dict[str, _Reply] = {}
+        self._busy: dict[Stream, _Reply] = {}  # in the order in which their chunks began
+        limits = {"max_batch_size": max_batch_size}
+        self.info = StageInfo(str(place.device), place.dtype_name, sample_rate=SAMPLE_RATE, limits=limits)
+
+    def warm_up(self) -> None:
+        """Have the libraries choose their kernels for a first chunk."""
+        stream = Stream(self._dit, speaker=0, seed=0)
+        stream.begin([torch.zeros(stream.wanted, dtype=torch.long)])
+        assert stream.window is not None
+        self._bigvgan(self._dit([stream.window])[0].flatten(0, 1).T[None])
+
+    def add(self, job: Job) -> None:
+        self._replies[job.id] = _Reply(job)
+
+    def feed(self, job: Job, message: Data | InputEnd) -> None:
+        reply = self._replies[job.id]
+        if not isinstance(message, Span):
+            reply.ended = True
+            if not reply.codes.end:
+                job.finish("stop")  # there is nothing to say
+            return
+        # An index out of range would fail the whole batch, and on a GPU every later one.
+        limit = self._dit.voices if message.sequence == "speaker" else self._dit.vocabulary
+        values = to_tensor(message.rows)
+        if ((values < 0) | (values >= limit)).any():
+            raise ValueError(f"{message.sequence} holds a value outside [0, {limit})")
+        if message.sequence == "speaker":
+            reply.stream = reply.stream or Stream(self._dit, int(values), job.start.seed)
+        elif reply.stream is None:
+            raise ValueError("codes came before their speaker")
+        else:
+            reply.codes.append(message)
+
+    def remove(self, job: Job) -> None:
+        if (reply := self._replies.pop(job.id, None)) and reply.stream:
+            self._busy.pop(reply.stream, None)
+
+    def step(self) -> bool:
+        self._begin_chunks()
+        # Someone waits in silence for a first chunk.
+        streams = sorted(self._busy, key=lambda stream: stream.settled > 0)
+        if any(stream.mel is not None for stream in streams):
+            self._sound(streams)
+        elif streams:
+            self._flow(streams)
+        return bool(streams)
+
+    def _begin_chunks(self) -> None:
+        """A reply holds the DiT's memory from its first chunk to its end, so only so many are begun."""
+        waiting = [(r, r.stream) for r in self._replies.values() if r.stream and not r.job.ended]
+        room = self._max_batch_size - sum(stream.settled > 0 or stream in self._busy for _, stream in waiting)
+        for reply, stream in waiting:
+            if stream in self._busy or not (reply.ended or len(reply.codes) >= stream.wanted):
+                continue
+            if not stream.settled:
+                reply.job.queue()
+                if room <= 0:
+                    continue
+                room -= 1
+                reply.job.begin()
+            stream.begin(reply.codes.take(min(reply.codes.end, reply.codes.start + stream.wanted)))
+            self._busy[stream] = reply
+
+    def _flow(self, streams: list[Stream]) -> None:
+        batch, room = {}, self._mel_frames_in_a_call
+        for stream in streams:
+            if stream.window and stream.window.length <= room:
+                batch[stream] = stream.window
+                room -= stream.window.length
+        for stream, velocity in zip(batch, self._dit(list(batch.values())), strict=True):
+            stream.advance(velocity)
+
+    def _sound(self, streams: list[Stream]) -> None:
+        """The first mel that is ready takes those of its length along."""
+        mels = {stream: stream.mel for stream in streams if stream.mel is not None}
+        length = len(next(iter(mels.values())))
+        batch = [stream for stream, mel in mels.items() if len(mel) == length]
+        batch = batch[: max(1, self._mel_frames_in_a_call // length)]
+        sounds = self._bigvgan(torch.stack([mels[stream].T for stream in batch])).view(len(batch), -1)
+        for stream, sound in zip(batch, sounds, strict=True):
+            job = self._busy.pop(stream).job
+            job.emit(Audio(job.id, to_array(stream.cut(sound)), SAMPLE_RATE))
+            if stream.last:
+                job.finish("stop")
+
+
+def load(stage: StageConfig) -> Token2Wav:
+    config, weights = open_part("token2wav", fetch(stage.model))
+    place = Placement.choose(stage, torch.float32)  # as transformers runs it, however it is stored
+    token2wav = Token2Wav(
+        config.token2wav_config, weights, read_speakers(config), place, stage.max_batch_size or 32
+    )
+    token2wav.warm_up()
+    return token2wav
