@@ -58,3 +58,18 @@ def drawing_server(tiny_drawers, tmp_path_factory):
         pipelines.append([file, f"--model={tiny_drawers / family}", *loras])
     with bare(folder, *pipelines) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_omni25(tmp_path_factory):
+    from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny
+
+    folder = tmp_path_factory.mktemp("models") / "qwen2.5 小"
+    write_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def omni25_server(tiny_omni25, tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("omni25"), "qwen2.5-omni", "--model", tiny_omni25) as server:
+        yield server

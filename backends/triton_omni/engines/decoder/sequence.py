@@ -48,7 +48,7 @@ class Sequence:
         self.max_tokens = sampling.max_tokens  # its owner may lower this at any step
         self.random = np.random.default_rng(seed % 2**64)
         self.positions = positions
-        self._shift = 0 if positions is None else int(positions.max()) + 1 - len(prompt)
+        self.first_new_position = len(prompt) if positions is None else int(positions.max()) + 1
         self.chain: Chain | None = None  # with one, it shares pages with sequences that start alike
         self.reusable = len(prompt) - 1  # rows that it may take from them
         self.penalised = list(penalised)
@@ -68,10 +68,10 @@ class Sequence:
 
     @property
     def position(self) -> int:
-        """Of the row that the next step decodes. The reply goes on from the prompt's highest."""
+        """Of the row that the next step decodes."""
         if self.positions is not None and self.computed < self.prompt_length:
             return int(self.positions[0, self.computed])
-        return self.computed + self._shift
+        return self.first_new_position + self.computed - self.prompt_length
 
     @property
     def unfilled(self) -> int:

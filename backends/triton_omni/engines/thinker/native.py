@@ -44,6 +44,7 @@ class _Sequence(Sequence):
         prompt, self._rows = generation.prompt, _Rows(generation, model)
         super().__init__(self._rows, generation.sampling, generation.seed, prompt.positions, prompt.ids)
         self.generation, self.chain = generation, generation.chain
+        self.first_new_position = prompt.following
         if generation.held < generation.tapped:
             self.reusable = min(self.reusable, generation.held)
 

@@ -76,6 +76,11 @@ class Prompt:
     def media_rows(self) -> Tensor:
         return torch.cat([torch.zeros(0, dtype=torch.long), *(rows for _, rows in self.placed)]).sort().values
 
+    @property
+    def following(self) -> int:
+        """The position of the reply's first token. As in transformers, a file's may lie beyond it."""
+        return len(self.ids) if self.positions is None else int(self.positions[0, -1]) + 1
+
     def keys(self) -> list[int]:
         """The ids, with each file's placeholders named for its content."""
         keys = list(self.ids)
@@ -89,7 +94,7 @@ class Prompt:
         """With the start of its reply."""
         if self.positions is None:
             return Prompt(self.ids + ids)
-        more = _counting(int(self.positions.max()) + 1, len(ids))
+        more = _counting(self.following, len(ids))
         return Prompt(self.ids + ids, self.files, torch.cat([self.positions, more], dim=1))
 
 

@@ -18,10 +18,6 @@ _TEMPLATE = (
     "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_MEDIA_ROLES = [
-    f"{role}_token"
-    for role in ("audio_bos", "audio_eos", "audio", "image", "video", "vision_bos", "vision_eos")
-]
 
 
 def write_tokenizer(folder: Path, special: Sequence[str] = (), size: int = 0) -> Any:
@@ -39,9 +35,8 @@ def write_tokenizer(folder: Path, special: Sequence[str] = (), size: int = 0) ->
     return tokenizer
 
 
-def write_processors(folder: Path, name: str, patch: int, tokens: Sequence[str]) -> None:
-    """An omni model's, beside its tokenizer. `tokens` are in the order of `_MEDIA_ROLES`."""
-    named = dict(zip(_MEDIA_ROLES, tokens, strict=True))
+def write_processors(folder: Path, name: str, patch: int, named: dict[str, str]) -> None:
+    """An omni model's, beside its tokenizer. `named` has its tokens, as in {"image_token": "<|IMAGE|>"}."""
     file = folder / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_bytes()) | named | {"extra_special_tokens": named}))
     parts = {

@@ -1,7 +1,7 @@
 """Qwen2.5-Omni: a thinker, a talker that turns its states into audio codes, and token2wav."""
 
 from triton_omni.protocol.kinds import Kind
-from triton_omni.protocol.params import NoParams, TalkerParams, ThinkerParams
+from triton_omni.protocol.params import NoParams, OmniThinkerOptions, TalkerParams, ThinkerParams
 
 _READ_BY_TALKER = frozenset(
     {"markers", "prompt.ids", "prompt.embed", "prompt.hidden", "prompt.positions"}
@@ -13,9 +13,10 @@ KINDS = {
     "thinker": Kind(
         f"{__name__}.thinker",
         ThinkerParams,
-        gives=_READ_BY_TALKER | {"text"},
+        gives=_READ_BY_TALKER | {"text", "transcript"},
         takes=frozenset({"transcript"}),
-        inputs=frozenset({"text"}),
+        inputs=frozenset({"text", "audio", "image", "video"}),
+        options=OmniThinkerOptions,
     ),
     "talker": Kind(
         f"{__name__}.talker",

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, Qwen2_5OmniConfig, Qwen2_5OmniForConditionalGeneration
 
-from triton_omni.models.chat.tiny import randomise, write_tokenizer
+from triton_omni.models.chat.tiny import randomise, write_processors, write_tokenizer
 from triton_omni.models.qwen2_5_omni.checkpoint import SPEAKERS
 
 # The name that the processor reads off the tokenizer, the token, and the key of its id in a config.
@@ -49,8 +49,8 @@ def randomise_omni(model: nn.Module) -> None:
 
 def write_omni(folder: Path) -> None:
     write_tokenizer(folder, [token for _, token, _ in _MEDIA])
-    tokenizer = AutoTokenizer.from_pretrained(folder, **{name: token for name, token, _ in _MEDIA})
-    tokenizer.save_pretrained(folder)
+    write_processors(folder, "Qwen2_5OmniProcessor", 14, {name: token for name, token, _ in _MEDIA})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     media = {key: tokenizer.convert_tokens_to_ids(token) for _, token, key in _MEDIA}
     # As in the published model, the talker's markers are rows of the thinker's table that have no text.
     spare = {name: len(tokenizer) + n for n, name in enumerate((*_MARKERS, *_VOICES))}

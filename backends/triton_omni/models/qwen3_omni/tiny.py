@@ -30,7 +30,8 @@ _TURNS = {"im_start_token_id": "<|im_start|>", "im_end_token_id": "<|im_end|>"} 
 def write_vocabulary(folder: Path, size: int = 0) -> tuple[int, dict[str, int], dict[str, int]]:
     """Its size, and the ids that the whole model's config and the thinker's name."""
     tokenizer = write_tokenizer(folder, [*_MEDIA.values(), *_MARKERS.values()], size)
-    write_processors(folder, "Qwen3OmniMoeProcessor", patch=16, tokens=list(_MEDIA.values()))
+    named = {key[:-3].replace("start", "bos").replace("end", "eos"): token for key, token in _MEDIA.items()}
+    write_processors(folder, "Qwen3OmniMoeProcessor", 16, named)
 
     def ids(tokens: dict[str, str]) -> dict[str, int]:
         return {key: tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()}

@@ -1,0 +1,39 @@
+"""Qwen2.5-Omni's thinker."""
+
+from functools import partial
+
+from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
+
+from triton_omni.engines.thinker.engine import Source
+from triton_omni.engines.thinker.loading import open_engine
+from triton_omni.engines.thinker.senses import Layout, Senses
+from triton_omni.engines.thinker.stage import Thinker
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.engines.thinker.towers import Towers
+from triton_omni.models.qwen2_5_omni.checkpoint import fetch_part, markers, open_part
+from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
+from triton_omni.protocol.kinds import StageConfig
+
+TOWERS = modeling.Qwen2_5OmniAudioEncoder, modeling.Qwen2_5OmniVisionEncoder
+
+fetch = partial(fetch_part, "thinker")
+
+
+def load(stage: StageConfig) -> Thinker:
+    folder = fetch(stage.model)
+    (config, weights), tokenizer = open_part("thinker", folder), ChatTokenizer(folder)
+    own, stop_tokens = config.thinker_config, frozenset([] if tokenizer.eos is None else [tokenizer.eos])
+    source = Source(
+        folder, own.text_config, weights, stop_tokens, None, partial(Towers, *TOWERS, own, weights)
+    )
+    engine = open_engine(stage, source)
+    layout = Layout(
+        own,
+        audio_tokens=lambda frames: (frames + 1) // 4,
+        audio_padding=800,
+        interleave=int(own.position_id_per_seconds * own.seconds_per_chunk),
+        markers_take_positions=False,
+    )
+    return Thinker(
+        source, engine, tokenizer, Senses(folder, layout, stage, engine.max_model_len), markers(config)
+    )
