@@ -49,6 +49,7 @@ def randomise_omni(model: Any) -> None:
 
 def write_omni(folder: Path) -> None:
     vocabulary, ids, media = write_vocabulary(folder)
+    media["position_id_per_seconds"] = 13
     stack: dict[str, Any] = {
         "hidden_size": 64,
         "intermediate_size": 128,
