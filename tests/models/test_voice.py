@@ -1,10 +1,18 @@
 """The `voice` preset on real weights, through Triton, judged by Whisper."""
 
+import json
+import shutil
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
 import jiwer
 import numpy as np
 import pytest
 
-from tests.models.piper.speaking import transcribe, words
+from tests.engines.test_audio import COMPRESSED, encode
+from tests.models.piper.speaking import resample, speak, transcribe, words
+from tests.servers import serve
+from triton_omni.models.chat import thinker, tiny
 from triton_omni_client import Audio, AudioEvent, InvalidRequestError, OmniClient, TextEvent
 
 SPOKEN = {"modalities": ["text", "audio"], "seed": 0}
@@ -63,6 +71,58 @@ def test_a_spoken_question_is_answered(client, tmp_path):
     assert words(reply.transcript) == "the capital of france is paris"
     assert reply.text == client.generate(reply.transcript, max_tokens=12).text
     assert list(reply.stages) == ["listener", "thinker"]
+
+
+def test_speech_is_heard_the_same_in_any_file(client):
+    said = "Please open the window in the kitchen."
+    speech = {rate: resample(speak(said).samples, rate) for rate in (8000, 48000, 96000)}
+    depths = {"pcm_u8": 48000, "pcm_s16le": 8000, "pcm_s24le": 96000, "pcm_f32le": 48000}
+    files = [encode([speech[rate]] * 2, rate, codec=codec) for codec, rate in depths.items()]
+    files += [encode([speech[48000]], 48000, *format) for format in COMPRESSED[:4]]
+    files += [encode([0 * speech[48000], speech[48000]], 48000, "webm", "libopus", {"live": "1"})]
+    for size in (0, 0xFFFFFFFF):
+        file = bytearray(encode([speech[48000]], 48000))
+        for place in (4, file.index(b"data") + 4):
+            struct.pack_into("<I", file, place, size)
+        files.append(file)
+    with ThreadPoolExecutor(4) as pool:
+        heard = pool.map(
+            lambda file: client.generate(audio=file, modalities=["transcript"]).transcript, files
+        )
+    assert list(map(words, heard)) == [words(said)] * len(files)
+
+
+def test_a_tool_is_called_and_the_answer_to_its_result_is_spoken(tmp_path):
+    """SmolLM2's own template has no tools. With one that has, it follows an example."""
+    model = shutil.copytree(thinker.fetch("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(tiny._TEMPLATE)
+    (tmp_path / "agent.yaml").write_text(
+        "stages:\n  thinker: {kind: chat.thinker, model: ./model, dtype: float32}\n"
+        "  talker: {kind: piper.talker, from: thinker, model: rhasspy/piper-voices/en_US-ljspeech-medium}"
+    )
+    asked = {"tools": [{"type": "function", "function": {"name": "weather"}}], "max_tokens": 40} | SPOKEN
+    messages = [
+        {"role": "user", "content": "What is the weather in Tokyo?"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Tokyo"}}}],
+        },
+        {"role": "tool", "content": "sunny"},
+        {"role": "assistant", "content": "It is sunny in Tokyo."},
+        {"role": "user", "content": "What is the weather in Paris?"},
+    ]
+    with serve(tmp_path, tmp_path / "agent.yaml") as server, OmniClient(server.url) as client:
+        called = client.generate(messages=messages, **asked)
+        messages += [
+            called.message,
+            {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "cloudy"},
+        ]
+        answer = client.generate(messages=messages, **asked)
+    assert [(call.name, json.loads(call.arguments)) for call in called.tool_calls] == [
+        ("weather", {"city": "Paris"})
+    ]
+    assert (called.finish_reason, called.audio, answer.text) == ("tool_calls", None, "It is cloudy in Paris.")
+    assert words(transcribe(answer.audio.samples)).endswith("cloudy in paris")
 
 
 def test_silence_and_a_file_that_is_no_audio_are_refused(client, tmp_path):

@@ -39,6 +39,7 @@ def add(stage, *files, wants=("transcript",), **params):
     job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=media), sent.append)
     with job.guard():
         stage.add(job)
+        stage._hearings[job.id].decoding.exception()  # so that the tests know which jobs share a batch
     return job, sent
 
 

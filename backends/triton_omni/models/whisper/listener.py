@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from triton_omni.engines import audio
@@ -15,8 +16,8 @@ from triton_omni.protocol.messages import Data, Heard, InputEnd, StageInfo, Tran
 @dataclass
 class _Hearing:
     job: Job
-    language: int | None
-    windows: deque[Window] | None = None  # that are in no batch yet; None until the files are decoded
+    decoding: Future[list[tuple[int, Window]]] | None  # each window, after the number of its file
+    windows: deque[Window] = field(default_factory=deque)  # that are in no batch yet
     files: list[int] = field(default_factory=list)  # of each window
     texts: list[str] = field(default_factory=list)
 
@@ -25,6 +26,7 @@ class Listener:
     def __init__(self, recognizer: Recognizer, max_batch_size: int, max_seconds: int) -> None:
         self._recognizer = recognizer
         self._max_batch_size, self._max_seconds = max_batch_size, max_seconds
+        self._pool = ThreadPoolExecutor(4)
         self._hearings: dict[str, _Hearing] = {}
         self._batch: list[_Hearing] = []  # the owner of each window that is being transcribed
         self._steps: Generator[None, None, list[str]] | None = None
@@ -32,36 +34,44 @@ class Listener:
         self.info = StageInfo(str(placement.device), placement.dtype_name)
 
     def add(self, job: Job) -> None:
-        self._hearings[job.id] = _Hearing(job, self._recognizer.language(job.params(ListenerParams).language))
+        language = self._recognizer.language(job.params(ListenerParams).language)
+        self._hearings[job.id] = _Hearing(job, self._pool.submit(self._decode, job, language))
         job.queue()
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         raise TypeError("no stage feeds a listener")
 
     def step(self) -> bool:
+        for hearing in self._hearings.values():
+            if hearing.decoding and hearing.decoding.done():
+                with hearing.job.guard():
+                    _take_windows(hearing, hearing.decoding.result())
         live = [hearing for hearing in self._hearings.values() if not hearing.job.ended]
         if all(hearing.job.ended for hearing in self._batch):
             self._batch, self._steps = [], None
-        if new := next((hearing for hearing in live if hearing.windows is None), None):
-            with new.job.guard():
-                self._decode(new)
-        elif live:
+        if self._steps or any(hearing.windows for hearing in live):
             self._steps = self._steps or self._recognizer.transcribe(self._fill_batch(live))
             self._advance(self._steps)
+        else:
+            wait(
+                [each.decoding for each in live if each.decoding], timeout=0.002, return_when=FIRST_COMPLETED
+            )
         return bool(live)
 
     def remove(self, job: Job) -> None:
-        self._hearings.pop(job.id, None)
+        if (hearing := self._hearings.pop(job.id, None)) and hearing.decoding:
+            hearing.decoding.cancel()
 
-    def _decode(self, hearing: _Hearing) -> None:
+    def _decode(self, job: Job, language: int | None) -> list[tuple[int, Window]]:
         rate, most = self._recognizer.sample_rate, self._recognizer.window_samples
-        files = {media.name: media.file.data for media in hearing.job.start.media}
-        hearing.windows = deque()
-        for number, recording in enumerate(audio.decode(files, rate, self._max_seconds)):
-            for samples in windows(recording, rate, most):
-                hearing.windows.append(Window(samples, hearing.language))
-                hearing.files.append(number)
-        _finish_if_heard(hearing)
+        recordings = audio.decode(
+            {each.name: each.file.data for each in job.start.media}, rate, self._max_seconds
+        )
+        return [
+            (number, Window(samples, language))
+            for number, recording in enumerate(recordings)
+            for samples in windows(recording, rate, most)
+        ]
 
     def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
         """Jobs take turns, those with the least heard first, so a long recording holds up no short one."""
@@ -90,6 +100,12 @@ class Listener:
             for hearing in self._batch:
                 hearing.job.fail(error)
         self._batch, self._steps = [], None
+
+
+def _take_windows(hearing: _Hearing, decoded: list[tuple[int, Window]]) -> None:
+    hearing.decoding, hearing.files = None, [number for number, _ in decoded]
+    hearing.windows.extend(window for _, window in decoded)
+    _finish_if_heard(hearing)
 
 
 def _finish_if_heard(hearing: _Hearing) -> None:
