@@ -30,7 +30,7 @@ def pictures(count, width=64, height=48, seed=0):
     return [Image.fromarray(each).resize((width, height), Image.Resampling.BICUBIC) for each in coarse]
 
 
-def film(frames, times=None, sound=None, format="matroska", codec="ffv1", rotation=0, **options):
+def film(frames, times=None, sound=None, format="matroska", codec="ffv1", rotation=0, sound_at=0, **options):
     """Two frames a second unless `times` says otherwise. By default it is lossless."""
     times = [number / 2 for number in range(len(frames))] if times is None else times
     with av.open(file := io.BytesIO(), "w", format, options=options) as container:
@@ -42,8 +42,9 @@ def film(frames, times=None, sound=None, format="matroska", codec="ffv1", rotati
             stream.set_display_rotation(rotation)
         if sound is not None:
             track = container.add_stream("pcm_s16le", RATE, layout="mono")
+        if sound is not None and len(sound):
             chunk = av.AudioFrame.from_ndarray(sound[None], "s16", "mono")
-            chunk.sample_rate = RATE
+            chunk.sample_rate, chunk.pts = RATE, sound_at * RATE
             container.mux([*track.encode(chunk), *track.encode()])
         for picture, time in zip(frames, times, strict=True):
             frame = av.VideoFrame.from_image(picture)

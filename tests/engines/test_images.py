@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +40,11 @@ GREY = photo().convert("L")
 )
 def test_a_picture_is_seen_as_a_person_sees_it(file, seen):
     assert np.abs(pixels(decode(file, "image 1", MOST)) - pixels(seen.convert("RGB"))).max() <= 4
+
+
+def test_a_phones_heic_is_upright():
+    seen = pixels(decode(Path(__file__).with_name("rotated.heic").read_bytes(), "image 1", MOST))
+    assert np.abs(seen[[5, 60], 16] - [[30, 30, 200], [200, 30, 30]]).max() < 8
 
 
 def test_a_mask_marks_what_is_white_or_else_what_is_transparent():

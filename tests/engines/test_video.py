@@ -38,6 +38,12 @@ def test_frames_and_any_sound_are_read(file):
     assert sound is None if file is not FILES[0] else np.array_equal(sound, media.noise(3) / 32768)
 
 
+def test_sound_that_starts_late_stays_late_and_an_empty_track_is_no_sound():
+    late = watch(media.film(FRAMES, sound=media.noise(1), sound_at=2))[2]
+    np.testing.assert_array_equal(late, np.pad(media.noise(1) / 32768, (2 * media.RATE, 0)))
+    assert watch(media.film(FRAMES, sound=media.noise(0)))[2] is None
+
+
 def test_at_a_variable_rate_it_is_the_frame_on_show_that_counts():
     file = media.film(FRAMES, times=[0, 0.1, 0.2, 1.9, 2.0, 3.4], **MP4)
     assert nearest(watch(file, np.arange(8) / 2)[1], FRAMES) == [0, 2, 2, 2, 4, 4, 4, 5]

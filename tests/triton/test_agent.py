@@ -178,7 +178,7 @@ def test_a_large_picture_and_a_long_video_are_scaled_to_fit(omni):
         ({"image": [file_of(PHOTO), b""]}, "image 2 is not a picture (the file is empty)"),
         ({"image": file_of(PHOTO.resize((900, 2)))}, "no side may be 200 times"),
         ({"video": media.wav(SPEECH)}, "video 1 is not a video"),
-        ({"image": [file_of(PHOTO.resize((2000, 2000)), "JPEG")] * 6}, "has at least"),
+        ({"image": [file_of(PHOTO.resize((2000, 2000)), "JPEG")] * 10}, "has at least"),
         (
             {
                 "messages": [

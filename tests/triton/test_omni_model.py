@@ -11,6 +11,7 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
+from tests import media
 from tests.servers import eventually, stubs
 from tests.triton.plain import event, infer, tensors, text
 from triton_omni.protocol import wire
@@ -116,11 +117,17 @@ def test_audio_may_be_raw_base64_or_a_data_url(voice_server, tmp_path):
             tmp_path / "a.wav"
         )
     raw = (tmp_path / "a.wav").read_bytes()
-    forms = [raw, base64.encodebytes(raw), b"data:audio/wav;base64," + base64.b64encode(raw)]
+    forms = [raw, base64.encodebytes(raw), b"data:audio/wav;codecs=1,2;base64," + base64.b64encode(raw)]
     done = [
         event(infer(voice_server.url, {"audio": [form], "modalities": ["transcript"]})[0]) for form in forms
     ]
     assert done[0]["transcript"] == done[1]["transcript"] == done[2]["transcript"] != ""
+
+
+def test_a_wav_whose_size_spells_a_colon_is_no_url(omni_server):
+    file = media.wav(media.noise(2)[:16_011])
+    assert file.startswith(b"RIFF:")
+    assert text(infer(omni_server.url, {"audio": [file], "sampling_parameters": SHORT}))
 
 
 def test_describe_says_what_the_pipeline_is(omni_server, tiny_omni):

@@ -3,12 +3,29 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from triton_omni.protocol.errors import RequestError, Status, invalid
 
 # Pillow knows many more, and hands some to outside programs.
-_FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
+_FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+_TURNS = dict(
+    enumerate(
+        [
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ],
+        2,
+    )
+)
+
+register_heif_opener()
 
 
 def decode(file: bytes | memoryview, name: str, max_pixels: int, mode: str = "RGB") -> Image.Image:
@@ -42,7 +59,9 @@ def _read(file: bytes | memoryview, name: str, max_pixels: int) -> Image.Image:
         if picture.width * picture.height > max_pixels:
             raise Image.DecompressionBombError
         picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
+        # Not `exif_transpose`, which writes the tags again, and fails on one that a camera got wrong.
+        if turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1)):
+            picture = picture.transpose(Image.Transpose[turn])
         if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
             picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
         mode = "RGBA" if picture.has_transparency_data else "RGB"

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
@@ -54,6 +55,11 @@ class Job:
     def emit(self, data: Data) -> None:
         if not self.ended:
             self._send(data)
+
+    def check(self) -> None:
+        """For work on other threads: raises once the job has ended."""
+        if self.ended:
+            raise CancelledError
 
     def finish(self, reason: FinishReason) -> None:
         began = self._began or time.monotonic()

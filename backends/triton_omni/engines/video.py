@@ -1,7 +1,7 @@
 """Frames from a request's bytes, and MP4 files that browsers play."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -26,7 +26,7 @@ class Film:
     def __init__(self, file: bytes | memoryview, name: str, limits: InputLimits) -> None:
         self._file, self._name, self._limits = bytes(file), name, limits
         with self._open() as (container, stream):
-            self._has_sound = bool(container.streams.audio)
+            self._sound_at: float | None = None  # seconds after the first frame, if there is any sound
             self.seconds = self._measure(container, stream)
         with self._open() as (container, stream):
             if (first := next(container.decode(stream), None)) is None:
@@ -35,8 +35,10 @@ class Film:
             self._turns = round(first.rotation / 90) % 4  # counter-clockwise
             self.size = (height, width) if self._turns % 2 else (width, height)
 
-    def frames(self, times: Iterable[float], size: tuple[int, int]) -> NDArray[np.uint8]:
-        """What is on show at each time, upright: [times, height, width, 3]."""
+    def frames(
+        self, times: Iterable[float], size: tuple[int, int], check: Callable[[], None] = lambda: None
+    ) -> NDArray[np.uint8]:
+        """What is on show at each time, upright: [times, height, width, 3]. `check` may raise, to stop it."""
         pictures = []
         with self._open() as (container, stream):
             stream.thread_type = "AUTO"
@@ -45,33 +47,39 @@ class Film:
             start, coming = shown.time or 0, next(decoded, None)
             for time in times:
                 while coming is not None and (coming.time or 0) - start <= time + 1e-3:
+                    check()
                     shown, coming = coming, next(decoded, None)
                 picture = shown.to_image().rotate(90 * self._turns, expand=True)
                 pictures.append(np.asarray(picture.resize(size, Image.Resampling.BICUBIC)))
         return np.stack(pictures)
 
     def sound(self, rate: int) -> audio.Samples | None:
-        if not self._has_sound:
+        if self._sound_at is None:
             return None
-        return audio.decode(
-            {f"the sound of {self._name}": self._file}, rate, self._limits.max_video_seconds + 1
-        )[0]
+        named = {f"the sound of {self._name}": self._file}
+        (samples,) = audio.decode(named, rate, self._limits.max_video_seconds + 1)
+        return np.pad(samples, (round(self._sound_at * rate) if self._sound_at > 0.1 else 0, 0))
 
     def _measure(self, container: InputContainer, stream: VideoStream) -> float:
         """A recorder writes no duration, and a file that is cut off has a wrong one."""
         most, base = self._limits.max_video_seconds, float(stream.time_base or 0)
         start, end, count = float("inf"), float("-inf"), 0
-        for packet in container.demux(stream):
-            if packet.size:
+        for packet in container.demux([stream, *container.streams.audio[:1]]):
+            if packet.size and packet.stream.type == "audio":
+                if self._sound_at is None:
+                    self._sound_at = float((packet.pts or 0) * (packet.time_base or 0))
+            elif packet.size:
                 at, count = (packet.pts if packet.pts is not None else packet.dts) or 0, count + 1
                 start, end = min(start, at), max(end, at + (packet.duration or 0))
                 if (end - start) * base > most + 0.1 or count > most * _MOST_FRAMES_IN_A_SECOND:
                     raise RequestError(
                         Status.TOO_LARGE, f"{self._name} is too long: the limit is {most} seconds"
                     )
+        if self._sound_at is not None and count:
+            self._sound_at = min(self._sound_at - start * base, most)
         seconds = max((end - start) * base if count else 0, 1e-3)
         promised = (stream.duration or 0) * base if container.format.name.startswith(("mov", "avi")) else 0
-        if container.format.name.startswith("matroska") and not self._has_sound:
+        if container.format.name.startswith("matroska") and self._sound_at is None:
             promised = (container.duration or 0) / av.time_base
         if seconds < 0.9 * promised - 0.5:
             raise invalid(f"{self._name} is not whole (the file is cut off after {seconds:.1f} seconds)")

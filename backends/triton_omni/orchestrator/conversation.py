@@ -29,6 +29,7 @@ _PARTS: dict[str, tuple[_Modality, str]] = {
     "image_url": ("image", "url"),
     "video_url": ("video", "url"),
 }
+_SLICE = 2**20
 _TENSORS: tuple[_Modality, ...] = ("audio", "image", "video", "mask")
 
 
@@ -104,14 +105,20 @@ class Conversation:
 
 def _file(name: str, value: bytes) -> bytes:
     """Raw bytes, base64, or a `data:` URL."""
-    if url := re.match(rb"data:[^,]{0,256};base64,", value):
+    if url := re.match(rb"data:.{0,256}?;base64,", value):
         value = value[url.end() :]
-    elif re.match(rb"[A-Za-z]{2,8}:", value):
+    elif re.fullmatch(rb"[A-Za-z]{2,8}:[^\0-\x08]*", value[:64]):  # "RIFF" can be followed by a colon too
         raise invalid(f"{name} is a URL; the server opens none, so send the file, or a base64 data: URL")
-    elif not re.fullmatch(rb"[A-Za-z0-9+/=\s]+", value):
+    elif not re.fullmatch(rb"[A-Za-z0-9+/=\s]+", value[:1024]):
         return value
+    # In slices, between which the thread that sends everyone's replies gets the GIL.
+    value = b"".join(
+        value[at : at + _SLICE].translate(None, b" \t\r\n") for at in range(0, len(value), _SLICE)
+    )
     try:
-        return base64.b64decode(b"".join(value.split()), validate=True)
+        return b"".join(
+            base64.b64decode(value[at : at + _SLICE], validate=True) for at in range(0, len(value), _SLICE)
+        )
     except binascii.Error as error:
         raise invalid(f"{name} is neither a file nor whole base64 ({error})") from None
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from triton_omni.orchestrator.conversation import Conversation
-from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.received import Received, too_large
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.messages import Media, Struct, Turn
@@ -53,6 +53,10 @@ def parse_request(received: Received, pipeline: Pipeline) -> Request:
 
     conversation = Conversation(received, pipeline.limits)
     turns, media = conversation.turns, tuple(conversation.media)
+    if (size := options.n * sum(len(each.file.data) for each in media)) > pipeline.limits.max_media_bytes:
+        raise too_large(
+            f"with n of {options.n}, the request", size, pipeline.limits.max_media_bytes, "bytes of files"
+        )
     if not media and not any(turn.text.strip() or turn.calls for turn in turns):
         dictated = any(each.get("reply") is not None for each in (keys, *options.stages.values()))
         turns = [Turn("user", "")] if dictated else []

@@ -40,13 +40,16 @@ class _Greeting(msgspec.Struct):
 
 def encode(value: Call | Sequence[FromStage]) -> Packet:
     arrays: list[bytes | memoryview] = []
+    places: dict[Array, tuple[int, int]] = {}  # a request's choices share its files
     size = 0
 
     def place(array: Array) -> tuple[str, tuple[int, ...], int, int]:
         nonlocal size
-        arrays.append(array.data)
-        start, size = size, size + memoryview(array.data).nbytes
-        return array.dtype, array.shape, start, size
+        if array not in places:
+            arrays.append(array.data)
+            start, size = size, size + memoryview(array.data).nbytes
+            places[array] = start, size
+        return array.dtype, array.shape, *places[array]
 
     message = msgspec.msgpack.encode(value, enc_hook=place)
     return Packet(message, b"".join(arrays))

@@ -14,7 +14,7 @@ def split(text, cuts=(), reasoning=False):
     splitter, joined = Splitter(reasoning), []
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     for number in range(1, len(edges)):
-        for kind, piece, start in splitter.feed(
+        for kind, piece, start, _ in splitter.feed(
             text[edges[number - 1] : edges[number]], number == len(edges) - 1
         ):
             assert kind == "broken" or text[start:].startswith(piece)

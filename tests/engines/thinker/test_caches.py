@@ -87,6 +87,21 @@ def test_a_file_is_encoded_once_and_another_of_its_size_is_not_taken_for_it(load
     assert len(stage.encoded) == 2
 
 
+def test_turns_after_a_file_are_not_computed_again_for_the_talker(load):
+    stage, turns = load(), [Turn("user", "What?")]
+    for _ in range(3):
+        turns += [Turn("assistant", "This."), Turn("user", OPENING)]
+        rows = ask(stage, turns, ("text", "prompt.media"), (picture(0, turn=-len(turns)),)).job.prompt_tokens
+    assert sum(stage.prefilled) < rows / 3
+
+
+def test_choices_share_the_prefill_of_a_long_prompt(load):
+    stage = load()
+    jobs = [Driven(stage, 10 * OPENING, max_tokens=4) for _ in range(4)]
+    assert len({job.run().text for job in jobs}) == 1
+    assert sum(stage.prefilled) < 1.5 * jobs[0].job.prompt_tokens
+
+
 def test_a_full_cache_forgets_the_oldest_and_loses_no_page(load):
     stage, texts = (
         load(max_batch_size=2, max_model_len=160),

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import jiwer
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.messages import Array, Media, Start
 
 QUESTION = "Can you tell me a story about a mountain?"
-TONE = encode([tone(16000)], 16000)
+TONES = (encode([tone(16000) * (1 - number / 100)], 16000) for number in range(99))  # none is heard twice
 
 
 @pytest.fixture(scope="module")
@@ -95,24 +97,24 @@ def test_silence_and_hiss_give_no_words(listener, level):
 
 
 def test_the_tiny_model_hears_a_little_noise(tiny):
-    assert 0 < len(hear(tiny, TONE)) < 20
+    assert 0 < len(hear(tiny, next(TONES))) < 20
 
 
 def test_an_unknown_language_is_refused(tiny):
-    [[failed]] = run(tiny, add(tiny, TONE, language="klingon"))
+    [[failed]] = run(tiny, add(tiny, next(TONES), language="klingon"))
     assert (failed.status, failed.message) == (400, "unknown language 'klingon'; known: de, en")
 
 
 def test_no_transcript_is_sent_unless_it_is_wanted(tiny):
-    [[finished]] = run(tiny, add(tiny, TONE, wants=()))
+    [[finished]] = run(tiny, add(tiny, next(TONES), wants=()))
     assert finished.reason == "stop"
 
 
 def test_a_long_recording_holds_up_no_short_one(tiny):
-    long = add(tiny, *[TONE] * 8)
+    long = add(tiny, *islice(TONES, 8))
     for _ in range(3):
         tiny.step()
-    short = add(tiny, TONE)
+    short = add(tiny, next(TONES))
     while not short[0].ended:
         tiny.step()
     assert not long[0].ended
@@ -120,12 +122,20 @@ def test_a_long_recording_holds_up_no_short_one(tiny):
 
 
 def test_a_job_that_leaves_a_batch_harms_no_other(tiny):
-    leaves, stays = add(tiny, TONE, TONE), add(tiny, TONE)
+    leaves, stays = add(tiny, *islice(TONES, 2)), add(tiny, file := next(TONES))
     for _ in range(5):
         tiny.step()
     leaves[0].finish("abort")
     tiny.remove(leaves[0])
-    assert run(tiny, stays)[0][0].text == hear(tiny, TONE)
+    assert run(tiny, stays)[0][0].text == hear(tiny, file + bytes(2))
+
+
+def test_a_file_that_comes_again_is_not_heard_again(tiny):
+    words = hear(tiny, file := next(TONES))
+    job, sent = add(tiny, file)
+    tiny.step()
+    assert (job.ended, sent[0].text) == (True, words)
+    tiny.remove(job)
 
 
 def test_another_kind_of_model_is_refused(tmp_path):

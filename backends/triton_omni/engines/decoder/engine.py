@@ -76,9 +76,6 @@ class Decoder(Generic[S]):
             sequence.slot = self._free_slots.pop()
             self.running.append(self.waiting.popleft())
             self._step.seat(sequence)
-            if sequence.chain:
-                sequence.pages = self._cache.share(sequence.chain.names(sequence.reusable))
-                sequence.computed = len(sequence.pages) * PAGE
             admitted.append(sequence)
         return admitted
 
@@ -109,7 +106,11 @@ class Decoder(Generic[S]):
 
     def _prefill(self) -> list[Progress[S]]:
         chunks, budget = [], self.limits.prefill_chunk
-        for each in self.running:
+        # The shortest first. Choices with one prompt then find the first one's pages.
+        for each in sorted(self.running, key=lambda each: each.unfilled):
+            if each.chain and each.unfilled and budget and each.computed == len(each.pages) * PAGE:
+                each.pages += self._cache.share(each.chain.names(each.reusable)[len(each.pages) :])
+                each.computed = len(each.pages) * PAGE
             if size := min(each.unfilled, budget):
                 chunks.append((each, each.computed, each.computed + size))
                 self._cache.grow(each.pages, each.computed + size)
@@ -133,8 +134,7 @@ class Decoder(Generic[S]):
         progress = []
         for (each, start, end), part in zip(chunks, tapped, strict=True):
             each.computed = end
-            if not each.unfilled:
-                self._name_pages(each)
+            self._name_pages(each)
             progress.append(Progress(each, start, part, [], prefill=True))
         return progress
 

@@ -13,6 +13,7 @@ class Piece(NamedTuple):
     kind: Kind  # a `call` is whole, and holds its JSON; a call that cannot be read is `broken`
     text: str
     start: int  # in the reply
+    lead: int = 0  # white space that was dropped just before it
 
 
 class Splitter:
@@ -20,7 +21,7 @@ class Splitter:
         """`reasoning` if the prompt has opened a thought."""
         self.settled = 0  # characters whose kind is known
         self._kind: Kind = "reasoning" if reasoning else "answer"
-        self._held = ""
+        self._held, self._lead = "", 0
         self._after_marker = reasoning  # white space there is the marker's
 
     def feed(self, text: str, last: bool) -> list[Piece]:
@@ -28,7 +29,7 @@ class Splitter:
         pieces: list[Piece] = []
         while True:
             if self._after_marker:
-                self._take(len(self._held) - len(self._held.lstrip()))
+                self._lead += len(self._take(len(self._held) - len(self._held.lstrip())))
                 self._after_marker = not self._held
             markers = [*_OPENERS] if self._kind == "answer" else [_CLOSERS[self._kind]]
             at, marker = min(((self._held.find(m), m) for m in markers if m in self._held), default=(-1, ""))
@@ -41,7 +42,9 @@ class Splitter:
                 broken = Piece("broken", f"<tool_call>\n{text}{marker}", start)
                 pieces.append(Piece("call", text, start) if read_call(text) else broken)
             elif text:
-                pieces.append(Piece(self._kind, text, start))
+                pieces.append(Piece(self._kind, text, start, self._lead))
+            if text or marker:
+                self._lead = 0
             if not marker:
                 return pieces
             self._take(len(marker))
@@ -57,6 +60,10 @@ class Splitter:
         return (
             at if at >= 0 and any(each.startswith(self._held[at:]) for each in markers) else len(self._held)
         )
+
+
+def opens_a_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
 
 
 def read_call(text: str) -> tuple[str, str] | None:

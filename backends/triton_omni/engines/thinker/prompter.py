@@ -4,14 +4,18 @@ import copy
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from torch import Tensor
+
+from triton_omni.engines.thinker.blocks import opens_a_thought
 from triton_omni.engines.thinker.conversation import Conversation
 from triton_omni.engines.thinker.engine import Engine
-from triton_omni.engines.thinker.prompt import Block, Prompt
+from triton_omni.engines.thinker.prompt import Block, Feature, Prompt
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
 from triton_omni.protocol.errors import invalid, too_long
 from triton_omni.protocol.messages import Media
@@ -22,43 +26,51 @@ if TYPE_CHECKING:
 _SHORT = 8192  # characters that are tokenized in less than a step's time
 _CACHE_BYTES = 2**30
 
+Check = Callable[[], None]
 Opened = tuple[Prompt, list[int]]  # and the tokens that its reply is made to start with
 
 
 class Prompter:
     def __init__(self, tokenizer: ChatTokenizer, engine: Engine, senses: "Senses | None") -> None:
         self._tokenizer, self._engine, self._senses = tokenizer, engine, senses
-        self._pool = ThreadPoolExecutor(4)
+        self._pool = ThreadPoolExecutor(64)  # most of them wait, for a file or for a turn
+        self._turns = {name: threading.Semaphore(2) for name in ("audio", "image", "video")}
         self._pools_tokenizer, self._tokenizing = copy.deepcopy(tokenizer), threading.Lock()
         self._blocks: OrderedDict[str, Block] = OrderedDict()  # the least recently used first
         self._reading: WeakValueDictionary[str, Any] = WeakValueDictionary()  # a lock for each file
         self._lock = threading.Lock()
 
-    def submit(self, conversation: Conversation) -> Future[Opened]:
+    def submit(self, conversation: Conversation, check: Check) -> Future[Opened]:
+        """`check` raises once the prompt is no longer wanted."""
         if conversation.media or conversation.size > _SHORT:
-            return self._pool.submit(self._open_apart, conversation)
+            return self._pool.submit(self._open_apart, conversation, check)
         done: Future[Opened] = Future()
-        done.set_result(self._open(conversation, *_tokens(conversation, self._tokenizer)))
+        done.set_result(self._open(conversation, check, *_tokens(conversation, self._tokenizer)))
         return done
 
-    def _open_apart(self, conversation: Conversation) -> Opened:
+    def _open_apart(self, conversation: Conversation, check: Check) -> Opened:
         with self._tokenizing:
             tokens = _tokens(conversation, self._pools_tokenizer)
-        return self._open(conversation, *tokens)
+        return self._open(conversation, check, *tokens)
 
-    def _open(self, conversation: Conversation, ids: list[int], given: list[int]) -> Opened:
+    def _open(self, conversation: Conversation, check: Check, ids: list[int], given: list[int]) -> Opened:
         """The length is checked after each file is read, and before any is encoded."""
         length, context, blocks = len(ids) + len(given), self._engine.max_model_len, []
         for index, media in self._places(ids, conversation.media):
             if length < context:
-                blocks.append((index, block := self._read(media)))
+                blocks.append((index, block := self._read(media, check)))
                 length += len(block.ids) - 1
         if length + 1 >= context:
             raise too_long(length, context, at_least=len(blocks) < len(conversation.media))
         prompt = Prompt.assemble(ids, blocks)
         for feature, _ in prompt.placed:
-            feature.prepare(self._engine.prepare)
+            feature.prepare(partial(self._prepare, check))
         return prompt, given
+
+    def _prepare(self, check: Check, feature: Feature) -> Tensor:
+        with self._turns[feature.modality]:
+            check()
+            return self._engine.prepare(feature)
 
     def _places(self, ids: list[int], media: Sequence[Media]) -> list[tuple[int, Media]]:
         if self._senses is None:
@@ -69,7 +81,7 @@ class Prompter:
             raise invalid("the model's chat template does not place these files")
         return list(zip(found, media, strict=True))
 
-    def _read(self, media: Media) -> Block:
+    def _read(self, media: Media, check: Check) -> Block:
         """A file that comes again, in a later turn or in another choice, is read and encoded once."""
         assert self._senses
         digest = hashlib.sha256(media.modality.encode())
@@ -78,7 +90,10 @@ class Prompter:
         with self._lock:
             reading = self._reading.setdefault(key, threading.Lock())
         with reading:
-            block = self._blocks.get(key) or self._senses.read(media, key)
+            if (block := self._blocks.get(key)) is None:
+                with self._turns[media.modality]:
+                    check()
+                    block = self._senses.read(media, key, check)
             with self._lock:
                 self._blocks[key] = block
                 self._blocks.move_to_end(key)
@@ -90,6 +105,8 @@ class Prompter:
 
 def _tokens(conversation: Conversation, tokenizer: ChatTokenizer) -> tuple[list[int], list[int]]:
     ids = tokenizer.encode(conversation.messages, conversation.variables, conversation.tools)
+    if conversation.opening and opens_a_thought(tokenizer.decode(ids[-8:])):
+        ids += tokenizer.encode_in("{}", "</think>\n\n")
     return ids, tokenizer.encode_in("{}", conversation.opening)
 
 

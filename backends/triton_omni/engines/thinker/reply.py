@@ -13,9 +13,9 @@ from torch import Tensor
 
 from triton_omni.engines.arrays import to_array
 from triton_omni.engines.decoder.sequence import Sampling
-from triton_omni.engines.prefix import Chain
+from triton_omni.engines.prefix import PAGE, Chain, pages_for
 from triton_omni.engines.stage import Job
-from triton_omni.engines.thinker.blocks import Piece, Splitter, read_call
+from triton_omni.engines.thinker.blocks import Piece, Splitter, opens_a_thought, read_call
 from triton_omni.engines.thinker.engine import Advance, Generation
 from triton_omni.engines.thinker.prompt import Prompt
 from triton_omni.engines.thinker.states import StateCache, States
@@ -53,8 +53,8 @@ class Reply:
         self.job, self._writer, self._prompt = job, writer, prompt
         self._wants, params = job.start.wants, job.params(ThinkerParams)
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-        self._text = ReplyText(writer.decode, stops, params.min_tokens)
-        self._splitter = Splitter(writer.decode(prompt.ids[-8:]).rstrip().endswith("<think>"))
+        self._text = ReplyText(writer.decode, [] if given else stops, params.min_tokens)
+        self._splitter = Splitter(opens_a_thought(writer.decode(prompt.ids[-8:])))
         self._tokens = deque(given)  # that the text lacks
         self._dictated = params.reply is not None
         self._reason: FinishReason | None = None  # once the text is whole
@@ -72,7 +72,8 @@ class Reply:
         self._max_tokens = min(most, writer.context - length - extra)
         media = prompt.media_rows
         self._media = media if "prompt.media" in self._wants else media[:0]
-        tapped = int(self._media[-1]) + 1 if len(self._media) else 0
+        # To the end of a page, since only whole ones are kept for the next turn.
+        tapped = min(length, PAGE * pages_for(int(self._media[-1]) + 1)) if len(self._media) else 0
         whole = not self._wants.isdisjoint({"prompt.hidden", "reply.hidden"})
         if whole:
             tapped = length + extra * max(self._max_tokens, len(given))
@@ -175,10 +176,10 @@ class Reply:
         job = self.job
         if piece.kind == "answer":
             self._audible = self._audible or any(map(_has_a_sound, piece.text))
-            joins = self._answer and self._answer[-1][1] == piece.start
-            self._answer.append(
-                (self._answer.pop()[0] if joins else piece.start, piece.start + len(piece.text))
-            )
+            start = piece.start - piece.lead  # a word's token starts with the space before it
+            if self._answer and self._answer[-1][1] == start:
+                start = self._answer.pop()[0]
+            self._answer.append((start, piece.start + len(piece.text)))
         if piece.kind == "call" and (call := read_call(piece.text)):
             self._called = True
             job.emit(ToolCall(job.id, f"call_{secrets.token_hex(12)}", *call))

@@ -48,14 +48,14 @@ class Senses:
         }
         self._unit: int = self._pictures.patch_size * self._pictures.merge_size  # a token's side
         trained = self._pictures.size["longest_edge"] // self._unit**2
-        self._image_tokens = options.max_image_tokens or min(trained, context // 4)
-        self._video_tokens = options.max_video_tokens or context // 2
+        self._image_tokens = options.max_image_tokens or min(trained, context // 8)
+        self._video_tokens = options.max_video_tokens or context // 4
         self.shown = {"max_image_tokens": self._image_tokens, "max_video_tokens": self._video_tokens}
 
-    def read(self, media: Media, key: str) -> Block:
+    def read(self, media: Media, key: str, check: Callable[[], None]) -> Block:
         file, name = media.file.data, media.name
         if media.modality == "video":
-            return self._video(file, name, key)
+            return self._video(file, name, key, check)
         if media.modality == "audio":
             (samples,) = audio.decode({name: file}, self._mels.sampling_rate, self._limits.max_audio_seconds)
             return self._block(self._sound(samples, key))
@@ -66,14 +66,14 @@ class Senses:
         )
         return self._block(self._sight("image", np.asarray(picture)[None], key))
 
-    def _video(self, file: bytes | memoryview, name: str, key: str) -> Block:
+    def _video(self, file: bytes | memoryview, name: str, key: str, check: Callable[[], None]) -> Block:
         """Two frames a second. A long video gets smaller frames, and then fewer."""
         film = video.Film(file, name, self._limits)
         least, most = (min(tokens, self._video_tokens) for tokens in _FRAME_TOKENS)
         seconds_per_grid = math.ceil(film.seconds / (self._video_tokens // least))
         grids = math.ceil(film.seconds / seconds_per_grid - 1e-6) or 1
         size = self._fitted(film.size, least, min(most, self._video_tokens // grids), name)
-        frames = film.frames(np.arange(2 * grids) * seconds_per_grid / 2, size)
+        frames = film.frames(np.arange(2 * grids) * seconds_per_grid / 2, size, check)
         sight = self._sight("video", frames, key, seconds_per_grid)
         if (samples := film.sound(self._mels.sampling_rate)) is None:
             return self._block(sight)

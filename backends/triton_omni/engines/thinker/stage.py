@@ -97,10 +97,10 @@ class Thinker:
         work = self._jobs[job.id] = _Work(job)
         if job.start.wants - {"transcript", "progress"}:
             work.opening_reply = self._prompter.submit(
-                conversation_of(job.start, job.params(ThinkerParams), heard)
+                conversation_of(job.start, job.params(ThinkerParams), heard), job.check
             )
         if "transcript" in job.start.wants:
-            work.opening_dictation = self._prompter.submit(dictation_of(job.start))
+            work.opening_dictation = self._prompter.submit(dictation_of(job.start), job.check)
 
     def _attend(self, work: _Work) -> bool:
         """What needs no engine. False if there was nothing."""

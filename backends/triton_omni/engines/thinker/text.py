@@ -21,7 +21,8 @@ class ReplyText:
         known = len(self.ends)
         before = self._decode(self.tokens[self._context : known])
         new = self._decode(self.tokens[self._context :])[len(before) :]
-        if last or not new.endswith("\ufffd"):
+        # A long run of them is no half character, and would be decoded again with each token.
+        if last or not new.endswith("\ufffd") or new.endswith(16 * "\ufffd"):
             self._held += new
             self.ends += [self._released + len(self._held)] * (len(self.tokens) - known)
             if new:

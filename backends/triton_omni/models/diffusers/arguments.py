@@ -31,7 +31,7 @@ def settings(can: Capabilities, params: PipelineParams, guidance: str, trial: bo
     frame_rate = next((name for name in ("frame_rate", "fps") if name in can.keywords), None)
     if params.fps and not can.video:
         raise invalid(f"a {can.name} makes no video, so it cannot use fps")
-    given = {
+    given: dict[str, Any] = {
         guidance: params.guidance_scale,
         "num_inference_steps": params.num_inference_steps,
         "negative_prompt": params.negative_prompt,

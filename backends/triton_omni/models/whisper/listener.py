@@ -1,6 +1,7 @@
 """The stage: decodes each job's files, and transcribes the waiting windows of all jobs together."""
 
-from collections import deque
+import hashlib
+from collections import OrderedDict, deque
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -12,13 +13,20 @@ from triton_omni.models.whisper.recognizer import Recognizer, Window
 from triton_omni.models.whisper.windows import windows
 from triton_omni.protocol.messages import Data, Heard, InputEnd, StageInfo, Transcript
 
+_REMEMBERED = 4096  # files, so that a conversation's earlier turns are not heard again
+
+_Key = tuple[bytes, int | None]  # a file's hash, and its language
+_Decoded = tuple[list[_Key], dict[_Key, str], list[tuple[_Key, Window]]]
+
 
 @dataclass
 class _Hearing:
     job: Job
-    decoding: Future[list[tuple[int, Window]]] | None  # each window, after the number of its file
+    decoding: Future["_Decoded"] | None
+    keys: list[_Key] = field(default_factory=list)  # of each file
+    known: dict[_Key, str] = field(default_factory=dict)  # the words of those that were heard before
     windows: deque[Window] = field(default_factory=deque)  # that are in no batch yet
-    files: list[int] = field(default_factory=list)  # of each window
+    files: list[_Key] = field(default_factory=list)  # of each window
     texts: list[str] = field(default_factory=list)
 
 
@@ -26,6 +34,7 @@ class Listener:
     def __init__(self, recognizer: Recognizer, max_batch_size: int, max_seconds: int) -> None:
         self._recognizer = recognizer
         self._max_batch_size, self._max_seconds = max_batch_size, max_seconds
+        self._heard: OrderedDict[_Key, str] = OrderedDict()  # the least recently used first
         self._pool = ThreadPoolExecutor(4)
         self._hearings: dict[str, _Hearing] = {}
         self._batch: list[_Hearing] = []  # the owner of each window that is being transcribed
@@ -45,7 +54,7 @@ class Listener:
         for hearing in self._hearings.values():
             if hearing.decoding and hearing.decoding.done():
                 with hearing.job.guard():
-                    _take_windows(hearing, hearing.decoding.result())
+                    self._take_windows(hearing, *hearing.decoding.result())
         live = [hearing for hearing in self._hearings.values() if not hearing.job.ended]
         if all(hearing.job.ended for hearing in self._batch):
             self._batch, self._steps = [], None
@@ -62,16 +71,16 @@ class Listener:
         if (hearing := self._hearings.pop(job.id, None)) and hearing.decoding:
             hearing.decoding.cancel()
 
-    def _decode(self, job: Job, language: int | None) -> list[tuple[int, Window]]:
+    def _decode(self, job: Job, language: int | None) -> _Decoded:
         rate, most = self._recognizer.sample_rate, self._recognizer.window_samples
+        keys = [(hashlib.sha256(each.file.data).digest(), language) for each in job.start.media]
+        known = {key: text for key in keys if (text := self._heard.get(key)) is not None}
+        new = {key: each for key, each in zip(keys, job.start.media, strict=True) if key not in known}
         recordings = audio.decode(
-            {each.name: each.file.data for each in job.start.media}, rate, self._max_seconds
+            {each.name: each.file.data for each in new.values()}, rate, self._max_seconds
         )
-        return [
-            (number, Window(samples, language))
-            for number, recording in enumerate(recordings)
-            for samples in windows(recording, rate, most)
-        ]
+        cut = [(key, windows(recording, rate, most)) for key, recording in zip(new, recordings, strict=True)]
+        return keys, known, [(key, Window(samples, language)) for key, pieces in cut for samples in pieces]
 
     def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
         """Jobs take turns, those with the least heard first, so a long recording holds up no short one."""
@@ -94,28 +103,35 @@ class Listener:
             for hearing, text in zip(self._batch, result.value, strict=True):
                 hearing.texts.append(text)
             for hearing in self._batch:
-                _finish_if_heard(hearing)
+                self._finish_if_heard(hearing)
         except Exception as error:
             # Windows are all alike to the model, so a failure here is no single job's.
             for hearing in self._batch:
                 hearing.job.fail(error)
         self._batch, self._steps = [], None
 
+    def _take_windows(
+        self, hearing: _Hearing, keys: list[_Key], known: dict[_Key, str], new: list[tuple[_Key, Window]]
+    ) -> None:
+        hearing.decoding, hearing.keys, hearing.known = None, keys, known
+        hearing.files = [key for key, _ in new]
+        hearing.windows.extend(window for _, window in new)
+        self._finish_if_heard(hearing)
 
-def _take_windows(hearing: _Hearing, decoded: list[tuple[int, Window]]) -> None:
-    hearing.decoding, hearing.files = None, [number for number, _ in decoded]
-    hearing.windows.extend(window for _, window in decoded)
-    _finish_if_heard(hearing)
-
-
-def _finish_if_heard(hearing: _Hearing) -> None:
-    job = hearing.job
-    if not hearing.windows:
+    def _finish_if_heard(self, hearing: _Hearing) -> None:
+        job, files = hearing.job, []
+        if hearing.windows or job.ended:
+            return
+        texts = list(zip(hearing.files, hearing.texts, strict=True))
+        for key, media in zip(hearing.keys, job.start.media, strict=True):
+            words = hearing.known.get(key) or " ".join(text for file, text in texts if file == key and text)
+            files.append(Heard(media.turn, media.at, words))
+            self._heard[key] = words
+            self._heard.move_to_end(key)
+        while len(self._heard) > _REMEMBERED:
+            self._heard.popitem(last=False)
         if "transcript" in job.start.wants:
-            texts = list(zip(hearing.files, hearing.texts, strict=True))
-            files = tuple(
-                Heard(media.turn, media.at, " ".join(text for file, text in texts if file == number and text))
-                for number, media in enumerate(job.start.media)
+            job.emit(
+                Transcript(job.id, " ".join(f.text for f in files if f.turn == -1 and f.text), tuple(files))
             )
-            job.emit(Transcript(job.id, " ".join(f.text for f in files if f.turn == -1 and f.text), files))
         job.finish("stop")
