@@ -45,6 +45,11 @@ def more(work: str, baseline: plain.Baseline, ours: float, target: float) -> Row
     return Row(work, f"{baseline.throughput:.3g}", f"{ours:.3g}", ours / baseline.throughput, target)
 
 
+def numbered(rounds: int) -> list[str]:
+    """No prompt comes twice, so that no cache serves one."""
+    return [f"{number}. {prompt}" for number, prompt in enumerate(rounds * PROMPTS)]
+
+
 def apart(function: Callable[..., T], *arguments: object) -> T:
     """In a process of its own, so that one side's memory and threads are gone when the other runs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -61,7 +66,7 @@ def server(*arguments: str) -> Iterator[Callable[..., Report]]:
             url = f"{running.address.host}:{running.address.grpc_port}"
             requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
             if warm:  # as the baseline is, by its search for its settings
-                measure(url, requests[:users], users)
+                measure(url, [each | {"text": "Hello."} for each in requests[:users]], users)
             report = measure(url, requests, users)
             if report.failures:
                 raise report.failures[0]
@@ -81,7 +86,7 @@ def voice() -> Iterator[Row]:
     length = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKENS}
     with server("voice") as load:
         spoken = load(PROMPTS, 1, modalities=["text", "audio"], **length)
-        written = load(3 * PROMPTS, USERS, **length)
+        written = load(numbered(3), USERS, **length)
     yield sooner(f"`voice`, {VOICE_TOKENS}-token reply: first audio", baseline, spoken, 5)
     yield more(
         f"`voice`, text only, {USERS} users: tokens per second", baseline, written.tokens_per_second, 5
@@ -104,7 +109,7 @@ def omni(folder: Path) -> Iterator[Row]:
     with server(
         "qwen3-omni", f"--model={folder}", "--set=talker.gpus=[0]", "--set=code2wav.gpus=[0]"
     ) as load:
-        alone, together = load(PROMPTS[:3], 1, **request), load(PROMPTS, USERS, **request)
+        alone, together = load(PROMPTS[:3], 1, **request), load(numbered(1), USERS, **request)
     yield sooner(f"Qwen3-Omni, {OMNI_FRAMES} frames: first audio", baseline, alone, 8)
     yield more("the same, 1 user: audio seconds per second", baseline, alone.audio_seconds_per_second, 1.2)
     yield more(
@@ -119,9 +124,8 @@ def diffusion(folder: Path) -> Iterator[Row]:
     print(f"plain Diffusers: {dtype}", file=sys.stderr)
     request = {"modalities": ["image"], "stages": {"diffusion": DRAWING | {"guidance_scale": GUIDANCE}}}
     with server("qwen-image", f"--model={folder}") as load:
-        # No prompt comes twice, so that the thinker's cache serves only the negative one.
         first, *later = (sample.total for sample in load(PROMPTS, 1, warm=False, **request).samples)
-        together = load([f"{prompt} {n}" for prompt in PROMPTS for n in "12"], USERS, warm=False, **request)
+        together = load(numbered(2), USERS, warm=False, **request)
     ours, rate = statistics.median(later), together.requests_per_second
     yield Row(
         "Qwen-Image, 1 user: time for a picture", f"{theirs:.2f} s", f"{ours:.2f} s", theirs / ours, 1 / 1.05
