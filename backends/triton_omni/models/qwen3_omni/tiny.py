@@ -61,6 +61,7 @@ def write_omni(folder: Path) -> None:
         "tie_word_embeddings": False,
     }
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 5, 5], "interleaved": True}
+    rope["mrope_interleaved"] = True  # vLLM's name for it
     sparse = stack | {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "norm_topk_prob": True}
     special = ("pad_id", "bos_id", "eos_token_id", "nothink_id", "think_bos_id", "think_eos_id")
     thinker = {
@@ -68,7 +69,8 @@ def write_omni(folder: Path) -> None:
         "audio_config": {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "output_dim": 64}
         | {"encoder_ffn_dim": 32, "downsample_hidden_size": 8, "n_window": 50, "n_window_infer": 800},
         "vision_config": {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
-        | {"out_hidden_size": 64, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
+        | {"out_hidden_size": 64, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]}
+        | {"image_size": 128, "apply_vit_abs_pos_embed": True},  # only vLLM reads these two
         "user_token_id": ids["user_token_id"],
     }
     talker = {
