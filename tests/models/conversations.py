@@ -104,13 +104,18 @@ def model_inputs(folder, processor_name, turns):
     sounding = any(video.sound is not None for video in videos)
     sounds = [part for part in parts if _kind(part) == "audio" or (sounding and _kind(part) == "video")]
     owners = iter(range(len(videos)))
+    pairing = {
+        "audio_from_video_indices": [next(owners) if _kind(part) == "video" else None for part in sounds],
+        "load_audio_from_video": sounding,
+    }
+    if transformers.__version__.startswith("5.19."):  # vLLM's
+        pairing = {"use_audio_in_video": sounding}
     inputs = processor(
         text=tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False),
         images=[part for part in parts if _kind(part) == "image"] or None,
         videos=[video.frames for video in videos] or None,
         audio=[getattr(part, "sound", part).astype(np.float32) / 32768 for part in sounds] or None,
-        audio_from_video_indices=[next(owners) if _kind(part) == "video" else None for part in sounds],
-        load_audio_from_video=sounding,
+        **pairing,
         fps=2,
         return_tensors="pt",
     )
