@@ -43,7 +43,7 @@ class Limits:
             raise SetupError(f"max_batch_size is {batch}; the native engine takes {MAX_DECODE_BATCH} at most")
 
         token_bytes = len(model.layers) * math.prod(model.kv_shape) * model.place.dtype.itemsize
-        room = _cache_bytes(stage, model.place.device) // token_bytes
+        room = cache_bytes(stage.gpu_memory_gb, model.place.device) // token_bytes
         length = stage.max_model_len or min(trained, 32768, max(room, 1024))
         if room < length:
             raise SetupError(
@@ -56,12 +56,12 @@ class Limits:
         )
 
 
-def _cache_bytes(stage: StageConfig, device: torch.device) -> int:
+def cache_bytes(gpu_memory_gb: float | None, device: torch.device) -> int:
     if device.type != "cuda":
         return 8 * _GB
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0]
-    if stage.gpu_memory_gb is None:
+    if gpu_memory_gb is None:
         return free // 2  # another stage may be loading onto this GPU
     working_memory = 2 * _GB
-    return min(free, int(stage.gpu_memory_gb * _GB) - torch.cuda.memory_reserved(device)) - working_memory
+    return min(free, int(gpu_memory_gb * _GB) - torch.cuda.memory_reserved(device)) - working_memory
