@@ -4,7 +4,7 @@ import pytest
 
 from triton_omni.models import catalog
 from triton_omni.pipeline.checks import check_machine
-from triton_omni.pipeline.file import read_pipeline
+from triton_omni.pipeline.file import pipeline_text, read_pipeline
 from triton_omni.protocol.errors import SetupError
 
 FILE = """\
@@ -103,6 +103,26 @@ def test_offload_over_several_gpus_has_a_shard_on_each():
     assert pipeline.stages["diffusion"].options["shards"] == 2
 
 
+def test_a_thinker_on_vllm_gets_its_gpus_and_its_arguments(read):
+    pipeline = read(FILE, "thinker.gpus=[2, 0]", "thinker.engine_args.quantization=fp8")
+    check_machine(pipeline, [80, 80, 80])
+    config = read(pipeline_text(pipeline)).config_of("thinker", [2, 0])
+    assert (config.engine, config.gpus, config.engine_args) == ("auto", (2, 0), {"quantization": "fp8"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["talker.engine=vllm"], "talker: vLLM runs only thinkers"),
+        (["code2wav.engine_args.seed=1"], "code2wav: vLLM runs only thinkers"),
+        (["thinker.engine=native", "thinker.engine_args.seed=1"], "thinker: engine_args are for vLLM"),
+    ],
+)
+def test_vllms_keys_are_refused_where_it_does_not_run(read, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(FILE, *settings)
+
+
 def test_model_changes_only_the_stages_that_name_none():
     pipeline = read_pipeline("voice", catalog(), "Qwen/Qwen3-0.6B")
     assert pipeline.model_of("thinker") == "Qwen/Qwen3-0.6B"
@@ -123,7 +143,8 @@ def test_a_folder_counts_from_the_file_and_an_argument_from_here(read, tmp_path,
         ([], [80], "talker: GPU 1 is not there (this machine has 1); try --set talker.gpus=[0]"),
         ([], [], "try --device cpu"),
         (["talker.gpu_memory_gb=20", "code2wav.gpu_memory_gb=5"], [80, 24, 24], "(talker 20, code2wav 5)"),
-        (["thinker.gpus=[0, 1]"], [80, 80, 80], "on one GPU"),
+        (["thinker.gpus=[0, 1]", "thinker.engine=native"], [80, 80, 80], "on one GPU"),
+        (["talker.gpus=[0, 1]"], [80, 80, 80], "on one GPU"),
     ],
 )
 def test_a_pipeline_that_does_not_fit_the_machine_is_refused(read, settings, gpus, cause):

@@ -30,6 +30,7 @@ def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
                 raise ValueError("it has no model; set `model` here or at the top of the file")
             _check_source(pipeline, name, catalog)
             _check_gpus(stage, catalog[stage.kind])
+            _check_engine(stage)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         try:
@@ -91,6 +92,13 @@ def _check_gpus(stage: StageSpec, kind: Kind) -> None:
         raise ValueError(f"a {stage.kind} runs on the CPU; leave out `gpus`")
 
 
+def _check_engine(stage: StageSpec) -> None:
+    if not stage.is_thinker and (stage.engine == "vllm" or stage.engine_args):
+        raise ValueError(f"vLLM runs only thinkers; leave out `engine` and `engine_args` of a {stage.kind}")
+    if stage.engine == "native" and stage.engine_args:
+        raise ValueError("engine_args are for vLLM; leave them out, or set `engine: vllm`")
+
+
 def check_machine(pipeline: Pipeline, gpu_memory_gb: Sequence[float]) -> None:
     """Whether the pipeline fits a machine with those GPUs."""
     asked: dict[int, dict[str, float]] = defaultdict(dict)
@@ -116,8 +124,10 @@ def check_machine(pipeline: Pipeline, gpu_memory_gb: Sequence[float]) -> None:
 
 
 def check_spread(pipeline: Pipeline, replica: Replica) -> None:
-    if len(replica.gpus) > 1 and "shards" not in pipeline.stages[replica.stage].options:
+    stage = pipeline.stages[replica.stage]
+    vllm = stage.is_thinker and stage.engine != "native"  # the stage checks that it is installed
+    if len(replica.gpus) > 1 and "shards" not in stage.options and not vllm:
         raise SetupError(
-            "the native engine runs a replica on one GPU, unless it is a diffusion stage with "
+            "a replica runs on one GPU, unless it is a thinker on vLLM or a diffusion stage with "
             f"`offload: layerwise`; try --set {replica.stage}.gpus=[0]"
         )

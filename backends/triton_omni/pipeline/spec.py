@@ -23,13 +23,18 @@ class StageSpec(Struct, frozen=True):
     model: _Model | None = None
     gpus: list[_Gpu | list[_Gpu]] | None = None  # of each replica, or a list for each; empty for the CPU
     replicas: Annotated[int, Meta(ge=1, le=64)] | None = None
-    engine: Literal["auto", "native"] = "auto"
+    engine: Literal["auto", "vllm", "native"] = "auto"
+    engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     gpu_memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_batch_size: _Positive | None = None
     defaults: dict[str, Any] = msgspec.field(default_factory=dict)
     options: dict[str, Any] = msgspec.field(default_factory=dict)  # the kind's own keys, flat in a file
+
+    @property
+    def is_thinker(self) -> bool:
+        return self.kind.endswith(".thinker")
 
     @property
     def placement(self) -> list[list[int]]:
@@ -78,6 +83,8 @@ class Pipeline(Struct, frozen=True):
             spec.options,
             spec.defaults,
             self.limits,
+            spec.engine,
+            spec.engine_args,
         )
 
     def changed(self, stage: str, **changes: Any) -> "Pipeline":

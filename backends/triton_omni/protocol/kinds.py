@@ -37,6 +37,8 @@ class StageConfig:
     options: dict[str, Any] = field(default_factory=dict)  # checked, and of the kind's own type
     defaults: dict[str, Any] = field(default_factory=dict)
     limits: InputLimits = field(default_factory=InputLimits)
+    engine: str = "auto"
+    engine_args: dict[str, Any] = field(default_factory=dict)  # vLLM's
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""A generation as vLLM's request. Its prompt is already processed, so both engines see the same pixels."""
+
+from typing import Any
+
+import torch
+from vllm import SamplingParams
+from vllm.inputs import mm_input, tokens_input
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+)
+from vllm.sampling_params import RequestOutputKind
+
+from triton_omni.engines.thinker.engine import Generation
+from triton_omni.engines.thinker.prompt import Placed, Prompt
+from triton_omni.engines.vllm.tap import Wanted
+
+
+def input_of(prompt: Prompt) -> Any:
+    if not prompt.files:
+        return tokens_input(prompt.ids)
+    ids = list(prompt.ids)
+    items: dict[str, list[Any]] = {}
+    hashes: dict[str, list[str]] = {}
+    places: dict[str, list[Any]] = {}
+    for file in prompt.files:
+        feature, rows = file[0].feature, torch.cat([each.rows for each in file])
+        start, count = int(rows.min()), len(rows)
+        # With one placeholder for a video and its sound, vLLM does not try to interleave them again.
+        ids[start : start + count] = [ids[int(rows[0])]] * count
+        items.setdefault(feature.modality, []).append(_item(file, rows, prompt))
+        hashes.setdefault(feature.modality, []).append(feature.key)
+        places.setdefault(feature.modality, []).append(PlaceholderRange(start, count))
+    return mm_input(ids, MultiModalKwargsItems(items), hashes, places)
+
+
+def _item(file: tuple[Placed, ...], rows: torch.Tensor, prompt: Prompt) -> Any:
+    first, last, nothing = file[0].feature, file[-1].feature, torch.zeros(0, 0)
+    moved = {
+        "patches": nothing if first.modality == "audio" else first.values,
+        "mels": last.values if last.modality == "audio" else nothing,
+        "order": rows.argsort(),
+    }
+    # vLLM drops all other fields of a file that its prefix cache covers.
+    kept = {
+        "grid": torch.tensor(first.grid),
+        "positions": prompt.positions if file is prompt.files[0] else nothing,
+    }
+    return MultiModalKwargsItem(
+        {
+            name: MultiModalFieldElem(data, MultiModalBatchedField(keep_on_cpu=name in kept))
+            for name, data in (moved | kept).items()
+        }
+    )
+
+
+def parameters_of(generation: Generation, name: str, stop_tokens: list[int], vocabulary: int) -> Any:
+    sampling = generation.sampling
+    return SamplingParams(
+        max_tokens=sampling.max_tokens,
+        min_tokens=min(sampling.min_tokens, sampling.max_tokens),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=generation.seed % 2**63,
+        stop_token_ids=[] if sampling.ignore_eos else stop_tokens,
+        ignore_eos=True,  # the tokenizer's own, which may not be one of ours
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        extra_args=Wanted(name, generation.held, generation.tapped).extra_args,
+    )

@@ -1,0 +1,30 @@
+"""Which engine a thinker gets. vLLM is absent here, but for the record that pip keeps of it."""
+
+import re
+
+import pytest
+
+from triton_omni.models.chat import thinker
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "cause"),
+    [
+        ("0.28.0", {"engine": "vllm"}, "vLLM 0.28.0 is not supported; install one from 0.29 to 0.35"),
+        ("0.36.0rc1", {"gpus": (0,)}, "vLLM 0.36.0rc1 is not supported"),
+        ("1.30.0+cu130", {"gpus": (0, 1)}, "vLLM 1.30.0+cu130 is not supported"),
+        (None, {"engine": "vllm"}, "vLLM is not installed"),
+        (None, {"gpus": (0, 1)}, "only vLLM runs a thinker on several GPUs"),
+    ],
+)
+def test_a_vllm_that_is_missing_or_unsupported_is_refused(tmp_path, monkeypatch, version, settings, cause):
+    thinker.write_tiny(tmp_path)
+    if version:
+        (record := tmp_path / f"vllm-{version}.dist-info").mkdir()
+        (record / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        assert thinker.load(StageConfig(str(tmp_path))).info.device == "cpu"  # `auto` leaves it alone there
+    with pytest.raises(SetupError, match=re.escape(cause)):
+        thinker.load(StageConfig(str(tmp_path), **settings))
