@@ -1,0 +1,13 @@
+"""A pytest plugin that selects vLLM's V2 model runner, which GPUs use.
+
+Its kernels are written in OpenAI's Triton, whose interpreter runs them on a CPU. vLLM only asks that a
+backend for the CPU is listed.
+"""
+
+import os
+
+os.environ |= {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
+
+from triton.backends import backends
+
+backends["cpu"] = backends["nvidia"]

@@ -1,0 +1,43 @@
+"""Making vLLM split prompts and preempt requests, and reading from its own log that it did."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+from tests.servers import stubs
+
+# The cache holds one whole context, in blocks of 32 tokens. Prefill takes 150 rows at a time.
+TIGHT = {
+    "engine": "vllm",
+    "max_model_len": 2048,
+    "max_batch_size": 16,
+    "engine_args": {"num_gpu_blocks_override": 66, "max_num_batched_tokens": 150, "disable_log_stats": False},
+}
+# With a picture, each takes 13 blocks, and its reply a further one.
+CROWD = [f"{n}: " + "~" * 378 for n in range(5)]
+
+
+def at_once(server, ask, requests):
+    """The thinker finds them all waiting."""
+    thinker = stubs(server)["thinker"]
+    with ThreadPoolExecutor(len(requests)) as pool:
+        thinker.suspend()
+        try:
+            answers = pool.map(ask, requests)
+            time.sleep(0.4)  # after a second, Triton takes its stub for dead
+        finally:
+            thinker.resume()
+        return list(answers)
+
+
+def preemptions(server):
+    """Steps after which a running request waits again. vLLM resets its own count before it logs it."""
+    found = re.findall(r"Running: (\d+) reqs, Waiting: (\d+) reqs", server.output.read_text())
+    steps = pairwise((int(running), int(waiting)) for running, waiting in found)
+    return sum(sum(before) == sum(after) and before[1] < after[1] for before, after in steps)
+
+
+def hit_rate(server):
+    """Percent of the prompt tokens so far."""
+    return float(re.findall(r"Prefix cache hit rate: ([\d.]+)%", server.output.read_text())[-1])

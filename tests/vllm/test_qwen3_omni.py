@@ -1,0 +1,23 @@
+"""Qwen3-Omni's tests through Triton, with its thinker on vLLM."""
+
+from tests.models.conversations import PHOTO, model_inputs, openai_messages
+from tests.models.qwen3_omni.reference import expect
+from tests.models.qwen3_omni.test_served import *  # noqa: F403
+from tests.models.qwen3_omni.test_served import ask, assert_same
+from tests.vllm.pressure import CROWD, at_once, hit_rate, preemptions
+
+
+def test_preempted_and_cached_requests_are_as_in_transformers(client, omni_server, tiny_omni):
+    def asking(turns):
+        return ask(client, openai_messages(turns), 36, 6)
+
+    crowd, before = [[[text, PHOTO]] for text in CROWD], preemptions(omni_server)
+    answers = at_once(omni_server, asking, crowd)
+    assert preemptions(omni_server) > before
+    for turns, events in zip(crowd, answers, strict=True):
+        inputs = model_inputs(tiny_omni, "Qwen3OmniMoeProcessor", turns)
+        assert_same(events, expected := expect(tiny_omni, None, 36, 6, inputs=inputs))
+    asking(crowd[-1])
+    before = hit_rate(omni_server)
+    assert_same(asking(crowd[-1]), expected)
+    assert hit_rate(omni_server) > before

@@ -1,0 +1,20 @@
+import subprocess
+import sys
+
+from tests.servers import ROOT
+
+
+def test_the_v2_model_runner_passes_the_engines_tests():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-sx",
+        "-p",
+        "tests.vllm.interpreted",
+        "tests/vllm/test_engine.py",
+    ]
+    command += ["-k", "not narrow"]  # the interpreter cannot run the kernel for top_p
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert "Using V2 Model Runner" in done.stdout + done.stderr
