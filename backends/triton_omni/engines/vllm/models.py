@@ -9,7 +9,12 @@ from torch.nn import functional
 from vllm import ModelRegistry
 
 HEADLESS = "HeadlessQwen3ForCausalLM"
-_OMNI = ("Qwen2_5OmniModel", "Qwen2_5OmniForConditionalGeneration", "Qwen3OmniMoeForConditionalGeneration")
+# A checkpoint's architecture, and vLLM's name for it from 0.35.
+_OMNI = {
+    "Qwen2_5OmniModel": "Qwen2_5OmniThinkerForConditionalGeneration",
+    "Qwen2_5OmniForConditionalGeneration": "Qwen2_5OmniThinkerForConditionalGeneration",
+    "Qwen3OmniMoeForConditionalGeneration": "Qwen3OmniMoeThinkerForConditionalGeneration",
+}
 
 
 class ReadsOurFiles:
@@ -65,11 +70,12 @@ class Headless:
 
 def register(architecture: str) -> None:
     """In each process. Given only its name, vLLM would import even its own class in a further process."""
-    name = "Qwen3ForCausalLM" if architecture == HEADLESS else architecture
-    if name not in ModelRegistry.models:
+    stock = "Qwen3ForCausalLM" if architecture == HEADLESS else _OMNI.get(architecture)
+    if not (names := [name for name in (stock, architecture) if name in ModelRegistry.models]):
         return
-    model = ModelRegistry.models[name].load_model_cls()
+    model = ModelRegistry.models[names[0]].load_model_cls()
     mixin = Headless if architecture == HEADLESS else ReadsOurFiles if architecture in _OMNI else None
     if mixin and not issubclass(model, mixin):
         model = type(model.__name__, (mixin, model), {})
-    ModelRegistry.register_model(architecture, model)
+    for name in [HEADLESS] if mixin is Headless else {architecture, *names}:
+        ModelRegistry.register_model(name, model)
