@@ -1,30 +1,20 @@
 """Run the same weights and lengths through plain scripts and through the server, and print the table."""
 
 import argparse
-import multiprocessing
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-
-import torch
+from typing import NamedTuple
 
 from benchmarks import plain
 from benchmarks.drawing import plain_drawing, write_drawer
 from benchmarks.real_size import write_real_size
+from benchmarks.running import DEVICE, apart, server
 from benchmarks.workloads import DRAWING, GUIDANCE, OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, VOICE_TOKENS
-from triton_omni.cli.launch import launched
-from triton_omni.cli.measure import Report, measure
-from triton_omni.cli.options import add_pipeline_arguments
+from triton_omni.cli.measure import Report
 from triton_omni.models import catalog
 from triton_omni.pipeline.file import read_pipeline
-from triton_omni.triton.server import Address
-
-T = TypeVar("T")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Row(NamedTuple):
@@ -48,31 +38,6 @@ def more(work: str, baseline: plain.Baseline, ours: float, target: float) -> Row
 def numbered(rounds: int) -> list[str]:
     """No prompt comes twice, so that no cache serves one."""
     return [f"{number}. {prompt}" for number, prompt in enumerate(rounds * PROMPTS)]
-
-
-def apart(function: Callable[..., T], *arguments: object) -> T:
-    """In a process of its own, so that one side's memory and threads are gone when the other runs."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-@contextmanager
-def server(*arguments: str) -> Iterator[Callable[..., Report]]:
-    parser = argparse.ArgumentParser()
-    add_pipeline_arguments(parser)
-    with launched(parser.parse_args(arguments), Address.unused()) as (_, running):
-
-        def load(prompts: list[str], users: int, warm: bool = True, **request: Any) -> Report:
-            url = f"{running.address.host}:{running.address.grpc_port}"
-            requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
-            if warm:  # as the baseline is, by its search for its settings
-                measure(url, [each | {"text": "Hello."} for each in requests[:users]], users)
-            report = measure(url, requests, users)
-            if report.failures:
-                raise report.failures[0]
-            return report
-
-        yield load
 
 
 def voice() -> Iterator[Row]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.__main__ import DEVICE, apart, server
+from benchmarks.running import DEVICE, apart, server
 from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS
 from triton_omni.cli.measure import Report
 from triton_omni.engines.decoder.sequence import Sampling

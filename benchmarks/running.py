@@ -1,0 +1,43 @@
+"""Servers and processes for the benchmarks."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from triton_omni.cli.launch import launched
+from triton_omni.cli.measure import Report, measure
+from triton_omni.cli.options import add_pipeline_arguments
+from triton_omni.triton.server import Address
+
+T = TypeVar("T")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def apart(function: Callable[..., T], *arguments: object) -> T:
+    """In a process of its own, so that one side's memory and threads are gone when the other runs."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def server(*arguments: str) -> Iterator[Callable[..., Report]]:
+    parser = argparse.ArgumentParser()
+    add_pipeline_arguments(parser)
+    with launched(parser.parse_args(arguments), Address.unused()) as (_, running):
+
+        def load(prompts: list[str], users: int, warm: bool = True, **request: Any) -> Report:
+            url = f"{running.address.host}:{running.address.grpc_port}"
+            requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
+            if warm:  # as the baseline is, by its search for its settings
+                measure(url, [each | {"text": "Hello."} for each in requests[:users]], users)
+            report = measure(url, requests, users)
+            if report.failures:
+                raise report.failures[0]
+            return report
+
+        yield load
