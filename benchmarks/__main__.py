@@ -11,7 +11,16 @@ from benchmarks import plain
 from benchmarks.drawing import plain_drawing, write_drawer
 from benchmarks.real_size import write_real_size
 from benchmarks.running import DEVICE, apart, server
-from benchmarks.workloads import DRAWING, GUIDANCE, OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, VOICE_TOKENS
+from benchmarks.workloads import (
+    DRAWING,
+    GUIDANCE,
+    OMNI_FRAMES,
+    OMNI_TOKENS,
+    PROMPTS,
+    USERS,
+    VOICE_TOKENS,
+    numbered,
+)
 from triton_omni.cli.measure import Report
 from triton_omni.models import catalog
 from triton_omni.pipeline.file import read_pipeline
@@ -35,11 +44,6 @@ def more(work: str, baseline: plain.Baseline, ours: float, target: float) -> Row
     return Row(work, f"{baseline.throughput:.3g}", f"{ours:.3g}", ours / baseline.throughput, target)
 
 
-def numbered(rounds: int) -> list[str]:
-    """No prompt comes twice, so that no cache serves one."""
-    return [f"{number}. {prompt}" for number, prompt in enumerate(rounds * PROMPTS)]
-
-
 def voice() -> Iterator[Row]:
     kinds = catalog()
     pipeline = read_pipeline("voice", kinds)
@@ -51,7 +55,7 @@ def voice() -> Iterator[Row]:
     length = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKENS}
     with server("voice") as load:
         spoken = load(PROMPTS, 1, modalities=["text", "audio"], **length)
-        written = load(numbered(3), USERS, **length)
+        written = load(numbered("Q", 3 * PROMPTS), USERS, **length)
     yield sooner(f"`voice`, {VOICE_TOKENS}-token reply: first audio", baseline, spoken, 5)
     yield more(
         f"`voice`, text only, {USERS} users: tokens per second", baseline, written.tokens_per_second, 5
@@ -74,7 +78,7 @@ def omni(folder: Path) -> Iterator[Row]:
     with server(
         "qwen3-omni", f"--model={folder}", "--set=talker.gpus=[0]", "--set=code2wav.gpus=[0]"
     ) as load:
-        alone, together = load(PROMPTS[:3], 1, **request), load(numbered(1), USERS, **request)
+        alone, together = load(PROMPTS[:3], 1, **request), load(numbered("Q", PROMPTS), USERS, **request)
     yield sooner(f"Qwen3-Omni, {OMNI_FRAMES} frames: first audio", baseline, alone, 8)
     yield more("the same, 1 user: audio seconds per second", baseline, alone.audio_seconds_per_second, 1.2)
     yield more(
@@ -90,7 +94,7 @@ def diffusion(folder: Path) -> Iterator[Row]:
     request = {"modalities": ["image"], "stages": {"diffusion": DRAWING | {"guidance_scale": GUIDANCE}}}
     with server("qwen-image", f"--model={folder}") as load:
         first, *later = (sample.total for sample in load(PROMPTS, 1, warm=False, **request).samples)
-        together = load(numbered(2), USERS, warm=False, **request)
+        together = load(numbered("Q", 2 * PROMPTS), USERS, warm=False, **request)
     ours, rate = statistics.median(later), together.requests_per_second
     yield Row(
         "Qwen-Image, 1 user: time for a picture", f"{theirs:.2f} s", f"{ours:.2f} s", theirs / ours, 1 / 1.05

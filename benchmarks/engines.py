@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.running import DEVICE, apart, server
-from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS
+from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS, numbered
 from triton_omni.cli.measure import Report
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.prefix import Chain
@@ -36,11 +36,6 @@ def served(engine: str, model: str) -> tuple[Report, Report, float, float]:
             together = load(numbered("Together", 3 * PROMPTS), USERS, warm=False, **LENGTH)
             first, last = zip(*(conversation(load, number) for number in range(5)), strict=True)
     return alone, together, statistics.median(first), statistics.median(last)
-
-
-def numbered(run: str, prompts: list[str]) -> list[str]:
-    """So that no cache holds more of one than the chat template."""
-    return [f"{run} {number}. {prompt}" for number, prompt in enumerate(prompts)]
 
 
 def conversation(load: Callable[..., Report], number: int) -> tuple[float, float]:

@@ -15,3 +15,8 @@ VOICE_TOKENS = 80
 OMNI_TOKENS, OMNI_FRAMES = 16, 50
 DRAWING = {"height": 256, "width": 256, "num_inference_steps": 20, "negative_prompt": "blurry, dull"}
 GUIDANCE = 4.0
+
+
+def numbered(run: str, prompts: list[str]) -> list[str]:
+    """So that no cache holds more of one than the chat template."""
+    return [f"{run} {number}. {prompt}" for number, prompt in enumerate(prompts)]
