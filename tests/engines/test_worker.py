@@ -49,7 +49,7 @@ def test_a_job_past_its_deadline_fails_and_frees_the_stage(ask):
 
 
 def test_a_bad_job_fails_alone(ask):
-    failed = ask(start("good", 5), start("bad", 5, text="word " * 9000))
-    assert (failed.job, failed.status) == ("bad", 400)
+    ends = [ask(start("good", 5), start("bad", 5, text="word " * 9000)), ask()]
+    failed, good = sorted(ends, key=lambda end: end.job)
+    assert (failed.status, good.completion_tokens) == (400, 5)
     assert "context holds 8192" in failed.message
-    assert ask().completion_tokens == 5
