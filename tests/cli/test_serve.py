@@ -6,14 +6,13 @@ import socket
 import sys
 import sysconfig
 import wave
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.drawing import pixels
-from tests.servers import eventually, port_flags, run, serve
+from tests.servers import port_flags, run, serve
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.server import Address
@@ -25,19 +24,6 @@ def refusal(*arguments, address=None, **options):
     assert "Traceback" not in result.stderr
     assert len(result.stderr.splitlines()) < 12
     return result.stderr.splitlines()[-1]
-
-
-def assert_no_region_is_left(before):
-    """One that a process maps is another server's."""
-
-    def left():
-        regions = set(map(str, set(Path("/dev/shm").glob("triton*")) - before))
-        for maps in Path("/proc").glob("[0-9]*/maps"):
-            with suppress(OSError):
-                regions -= set(maps.read_text(errors="replace").split())
-        return regions
-
-    eventually(lambda: not left())
 
 
 def test_a_busy_port_is_named():
@@ -79,7 +65,7 @@ def test_a_stage_that_fails_to_load_gives_its_own_reason(tiny_omni, tmp_path):
     message = refusal(tmp_path / "one.yaml", "--device=cpu")
     assert message.startswith("triton-omni: thinker failed to load: ")
     assert "is damaged" in message
-    assert_no_region_is_left(before)
+    assert set(Path("/dev/shm").iterdir()) <= before
 
 
 @pytest.mark.parametrize(
@@ -107,7 +93,7 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_omni, tmp_path, nu
         assert server.process.wait(30) == 0
     assert len(children) == 3
     assert not psutil.wait_procs(children, timeout=5)[1]
-    assert_no_region_is_left(before)
+    assert set(Path("/dev/shm").iterdir()) <= before
     assert "thinker is ready" in server.output.read_text()
 
 
