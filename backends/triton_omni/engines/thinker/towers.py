@@ -1,12 +1,13 @@
 """transformers' own audio and vision encoders, for the native engine."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.initialization import no_init_weights
 
+from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.thinker.prompt import Feature
 from triton_omni.engines.weights import Weights
@@ -43,8 +44,6 @@ class Towers:
 
 
 def _load(kind: Any, config: Any, weights: Weights, place: Placement) -> Any:
-    with no_init_weights():
-        module = kind._from_config(config, dtype=place.dtype)
-    tensors = {name: weights[name].to(place.dtype) for name in module.state_dict()}
-    module.load_state_dict(tensors, assign=True)
-    return module.to(place.device).eval().requires_grad_(False)
+    return load_module(
+        partial(kind._from_config, dtype=place.dtype), config, weights, place.device, place.dtype
+    )

@@ -1,15 +1,12 @@
 """Which part of the one checkpoint each stage downloads and reads."""
 
-from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from transformers import AutoConfig
-from transformers.initialization import no_init_weights
 
 from triton_omni.engines.hub import fetch_checkpoint, fetch_files
 from triton_omni.engines.weights import Checkpoint, Weights
@@ -35,16 +32,6 @@ def fetch_part(part: str, model: str) -> Path:
 def open_part(part: str, folder: Path) -> tuple[Any, Weights]:
     """The whole config, and this part's weights."""
     return AutoConfig.from_pretrained(folder), Weights(Checkpoint(folder, PREFIXES[part])) / part
-
-
-def load_module(
-    module: Callable[[Any], Module], settings: Any, weights: Weights, device: torch.device
-) -> Module:
-    """One of transformers' modules, in float32."""
-    with no_init_weights():
-        made = module(settings)
-    made.load_state_dict({name: weights[name].float() for name in made.state_dict()}, assign=True)
-    return made.to(device).eval().requires_grad_(False)
 
 
 def read_speakers(config: Any) -> list[Speaker]:

@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import Qwen2_5OmniToken2WavBigVGANModel
 
 from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.stage import Job
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen2_5_omni.checkpoint import (
     Speaker,
     fetch_part,
-    load_module,
     open_part,
     read_speakers,
 )

@@ -16,9 +16,10 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import DiTTimestepEm
 from triton_omni.engines.decoder.attention import additive
 from triton_omni.engines.decoder.rope import Rope, Rotation
 from triton_omni.engines.linear import Linear
+from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
-from triton_omni.models.qwen2_5_omni.checkpoint import Speaker, load_module
+from triton_omni.models.qwen2_5_omni.checkpoint import Speaker
 
 _GUIDANCE = 0.5
 
