@@ -130,6 +130,8 @@ class Talker(ABC):
         progress = self._decoder.step()
         for each in progress:
             speech = each.sequence
+            if speech.error:
+                speech.job.fail(speech.error)
             if each.tokens:
                 self._emit(speech, each.tokens)
             if speech.finish_reason:

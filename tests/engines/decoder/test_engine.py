@@ -164,3 +164,25 @@ def test_each_of_a_gpus_ways_through_the_experts_gives_their_outputs(way):
         expected[token, pick] = down[chosen[token, pick]] @ (torch.nn.functional.silu(gate) * up)
     experts = StackedExperts(gate_up, down, Placement(CPU, torch.float32))
     torch.testing.assert_close(getattr(experts, way)(x, chosen), expected)
+
+
+@pytest.mark.parametrize("fault", ["seat", "prefill", "decode"])
+def test_a_sequence_that_raises_in_a_batch_fails_alone(model, fault):
+    def run(faulty):
+        decoder = Decoder(model.transformer, model, Limits(4, 64, 256, prefill_chunk=64))
+        sampling = Sampling(6, temperature=1.0, repetition_penalty=1.5)
+        sequences = [Sequence(model.embed(prompt(seed, 9)), sampling, seed) for seed in range(3)]
+        for sequence in sequences:
+            decoder.add(sequence)
+        if faulty == "seat":
+            sequences[1].prompt = torch.zeros(9, 3)
+        elif faulty == "prefill":
+            sequences[1].positions = torch.zeros(3, 2, dtype=torch.long)
+        elif faulty == "decode":
+            sequences[1].first_new_position = 2**70
+        made = drain(decoder, {})
+        return [sequence.error or made[sequence] for sequence in sequences]
+
+    healthy, (first, error, last) = run(None), run(fault)
+    assert isinstance(error, Exception)
+    assert [first, last] == healthy[::2]

@@ -1,6 +1,7 @@
 """Continuous batching: at any step, sequences join, leave, or sit out until they are fed."""
 
 from collections import deque
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -23,7 +24,7 @@ class Progress(NamedTuple, Generic[S]):
     start: int  # the first of the rows just computed
     tapped: Tensor  # [rows, hidden]: their states, at the tapped layer
     tokens: list[int]  # what was sampled; none if the sequence chose to stop
-    prefill: bool = False  # nothing was sampled yet
+    prefill: bool = False  # nothing was sampled: not yet, or because of the sequence's `error`
 
 
 class Decoder(Generic[S]):
@@ -75,18 +76,24 @@ class Decoder(Generic[S]):
                 break
             sequence.slot = self._free_slots.pop()
             self.running.append(self.waiting.popleft())
-            self._step.seat(sequence)
+            try:
+                self._step.seat(sequence)
+            except Exception as error:
+                sequence.error = error
             admitted.append(sequence)
         return admitted
 
     def step(self) -> list[Progress[S]]:
         """A chunk of the admitted prompts, then a token for every sequence that is ready."""
-        progress = self._prefill()
+        progress = [self._fail(each, each.error) for each in list(self.running) if each.error]
+        # The shortest first. Choices with one prompt then find the first one's pages.
+        if unfilled := sorted((each for each in self.running if each.unfilled), key=lambda s: s.unfilled):
+            progress += self._together_or_alone(self._prefill, unfilled)
         ready = [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
         ready.sort(key=lambda each: -each.computed)
         while ready:
             count = most_rows(pages_for(ready[0].computed + 1))
-            progress += self._decode(ready[:count])
+            progress += self._together_or_alone(self._decode, ready[:count])
             del ready[:count]
         return progress
 
@@ -99,15 +106,35 @@ class Decoder(Generic[S]):
         self.admit()
         while self.running:
             self.step()
+        if sequence.error:
+            raise sequence.error
+
+    def reset_cache(self) -> None:
+        self._cache.reset()
+
+    def _together_or_alone(
+        self, work: Callable[[list[S]], list[Progress[S]]], batch: list[S]
+    ) -> list[Progress[S]]:
+        try:
+            return work(batch)
+        except Exception as error:
+            if len(batch) == 1:
+                return [self._fail(batch[0], error)]
+        # Outside the handler, whose traceback holds the batch's memory.
+        return [made for each in batch for made in self._together_or_alone(work, [each])]
+
+    def _fail(self, sequence: S, error: Exception) -> Progress[S]:
+        sequence.error = error
+        self.remove(sequence)
+        return Progress(sequence, sequence.computed, torch.zeros(0, 0), [], prefill=True)
 
     def _name_pages(self, sequence: S) -> None:
         if sequence.chain:
             self._cache.name(sequence.pages, sequence.chain.names(sequence.computed))
 
-    def _prefill(self) -> list[Progress[S]]:
+    def _prefill(self, batch: list[S]) -> list[Progress[S]]:
         chunks, budget = [], self.limits.prefill_chunk
-        # The shortest first. Choices with one prompt then find the first one's pages.
-        for each in sorted(self.running, key=lambda each: each.unfilled):
+        for each in batch:
             if each.chain and each.unfilled and budget and each.computed == len(each.pages) * PAGE:
                 each.pages += self._cache.share(each.chain.names(each.reusable)[len(each.pages) :])
                 each.computed = len(each.pages) * PAGE

@@ -68,6 +68,12 @@ class PagedCache:
                 self._free.append(page)
         self._forget(len(self._idle) - self._most_idle)
 
+    def reset(self) -> None:
+        """No later sequence shares a page that is here now."""
+        self._forget(len(self._idle))
+        self._named.clear()
+        self._names.clear()
+
     def _forget(self, count: int) -> None:
         for _ in range(count):
             self._free.append(page := self._idle.popitem(last=False)[0])

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triton_omni.engines.prefix import Chain
@@ -46,7 +47,8 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.max_tokens = sampling.max_tokens  # its owner may lower this at any step
-        self.random = np.random.default_rng(seed % 2**64)
+        self._random = np.random.default_rng(seed % 2**64)
+        self._drawn = -1, np.zeros(0, np.float32)
         self.positions = positions
         self.first_new_position = len(prompt) if positions is None else int(positions.max()) + 1
         self.chain: Chain | None = None  # with one, it shares pages with sequences that start alike
@@ -58,9 +60,16 @@ class Sequence:
         self.computed = 0  # tokens in the cache
         self.generated = 0
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None  # that ended it
         self.slot = 0  # its row in the decoder's state, once admitted
         self.pages: list[int] = []
         self.reserved = 0  # pages
+
+    def uniform(self, count: int) -> NDArray[np.float32]:
+        """The next step's random numbers. A step that is tried again gets the same."""
+        if self._drawn[0] != self.generated:
+            self._drawn = self.generated, self._random.random(count, np.float32)
+        return self._drawn[1]
 
     def additions(self, start: int, end: int) -> list[tuple[Tensor, Tensor]]:
         """Prompt rows, counted from `start`, and what is added to them after each of the first layers."""

@@ -74,7 +74,7 @@ class DecodeStep:
             values = [each.slot, each.computed, each.position, must_go_on, top_k, *each.pages]
             integers[row, : len(values)] = values
             floats[row, :_FLOATS] = sampling.temperature, sampling.top_p, sampling.repetition_penalty
-            floats[row, _FLOATS:] = each.random.random(self._head.draws, np.float32)
+            floats[row, _FLOATS:] = each.uniform(self._head.draws)
         if fed := [each.fed_row for each in sequences if each.fed_row is not None]:
             torch.stack(fed, out=fed_rows[: len(fed)])
         device = fed_rows.device
@@ -97,9 +97,10 @@ class DecodeStep:
         logits.index_copy_(1, self._stops, logits[:, self._stops].masked_fill_(must_go_on > 0, -torch.inf))
         filters = Filters(temperature, top_k, top_p, width)
         first = sample(logits, filters, uniform[:, :1])
+        tokens, next_rows = self._head.complete(hidden, first, filters, uniform[:, 1:])
+
+        # Last, so that a step that raised can be tried again.
         if penalised:
             self._seen.index_copy_(0, slots, seen.scatter_(1, first, True))
-
-        tokens, next_rows = self._head.complete(hidden, first, filters, uniform[:, 1:])
         self._next_rows.index_copy_(0, slots, next_rows)
         return Outputs(tokens, tapped)

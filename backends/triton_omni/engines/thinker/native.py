@@ -89,12 +89,19 @@ class NativeEngine:
             return [Advance(each.generation) for each in admitted]
         advances = []
         for sequence, start, tapped, tokens, prefill in self._decoder.step():
+            if sequence.error:
+                advances.append(Advance(sequence.generation, error=sequence.error))
+                continue
             states = tapped.cpu() if start < sequence.generation.tapped else None
             stopped = not prefill and not tokens
             advances.append(
                 Advance(sequence.generation, start, states, tokens[0] if tokens else None, stopped)
             )
         return advances
+
+    def reset_cache(self) -> None:
+        if self.max_batch_size:
+            self._decoder.reset_cache()
 
     def states(self, prompts: list[list[int]]) -> list[Tensor]:
         """In one pass, one after another and without padding."""
