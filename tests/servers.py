@@ -14,6 +14,8 @@ import pytest
 from triton_omni.cli.main import main
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.server import Address
+from triton_omni.triton.tokens import operator_token
+from triton_omni_client import OmniClient
 
 COMMAND = str(Path(sys.executable).with_name("triton-omni"))
 ROOT = Path(__file__).parent.parent
@@ -88,7 +90,27 @@ def run(*arguments, **options):
 def stubs(server):
     """The process of each Triton model, by name."""
     children = psutil.Process(server.process.pid).children(recursive=True)
-    return {Path(p.cmdline()[1]).parts[-3]: p for p in children if p.name().startswith("triton_python")}
+    found = {}
+    for child in children:
+        with suppress(psutil.Error, IndexError):  # Triton reaps no stub that has died
+            if child.name().startswith("triton_python"):
+                found[Path(child.cmdline()[1]).parts[-3]] = child
+    return found
+
+
+def operator(server, **options):
+    return OmniClient(server.url, token=operator_token(), **options)
+
+
+def active(server, **options):
+    """The requests that `omni` or any replica holds."""
+    with operator(server, **options) as client:
+        status = client.status(timeout=30)
+    return max(status.active_requests, *(r.active_requests for each in status.stages.values() for r in each))
+
+
+def becomes_idle(server, seconds=10, **options):
+    eventually(lambda: not active(server, **options), seconds)
 
 
 def eventually(condition, seconds=30):

@@ -1,8 +1,10 @@
 """The Python client of triton-omni. Only the names in `__all__` are public."""
 
-from triton_omni_client._async_client import AsyncEventStream, AsyncOmniClient
+from triton_omni_client._async_call import AsyncEventStream
+from triton_omni_client._async_client import AsyncOmniClient
 from triton_omni_client._audio import Audio
-from triton_omni_client._client import EventStream, OmniClient
+from triton_omni_client._call import EventStream
+from triton_omni_client._client import OmniClient
 from triton_omni_client._errors import (
     DeadlineExceededError,
     ForbiddenError,
@@ -19,16 +21,21 @@ from triton_omni_client._errors import (
 )
 from triton_omni_client._pictures import Image, Video
 from triton_omni_client._results import (
+    AcceptedEvent,
     AudioEvent,
     Description,
     DoneEvent,
     Event,
     ImageEvent,
+    InteractionEvent,
     LatentsEvent,
     ProgressEvent,
     ReasoningEvent,
+    ReplicaStatus,
     Reply,
+    RpcResult,
     StageMetrics,
+    Status,
     TextEvent,
     ToolCall,
     ToolCallEvent,
@@ -38,6 +45,7 @@ from triton_omni_client._results import (
 )
 
 __all__ = [
+    "AcceptedEvent",
     "AsyncEventStream",
     "AsyncOmniClient",
     "Audio",
@@ -50,6 +58,7 @@ __all__ = [
     "ForbiddenError",
     "Image",
     "ImageEvent",
+    "InteractionEvent",
     "InternalError",
     "InvalidRequestError",
     "LatentsEvent",
@@ -58,9 +67,12 @@ __all__ = [
     "OverloadedError",
     "ProgressEvent",
     "ReasoningEvent",
+    "ReplicaStatus",
     "Reply",
+    "RpcResult",
     "StageMetrics",
     "StageUnavailableError",
+    "Status",
     "TextEvent",
     "TooLargeError",
     "TooLateError",

@@ -1,22 +1,26 @@
 """The client for threads."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import grpc
+import msgspec
 
 from triton_omni_client import _requests, _responses
+from triton_omni_client._call import Call, EventStream
 from triton_omni_client._endpoint import Endpoint, PemFile, credentials
-from triton_omni_client._requests import File, Files, Messages, Request
-from triton_omni_client._responses import Response
-from triton_omni_client._results import Description, DoneEvent, Event, Reply
+from triton_omni_client._exchange import Exchange
+from triton_omni_client._requests import File, Files, Messages, Samples
+from triton_omni_client._results import Description, Reply, RpcResult, Status
 
 
 class OmniClient:
     """A connection to one pipeline, which any number of threads may use at once.
 
     `url` is the server's gRPC `host:port`, and `model` is the pipeline's name. The TLS settings
-    are tritonclient's. `headers` go with every request, and `channel_args` to gRPC.
+    are tritonclient's. `headers` go with every request, and `channel_args` to gRPC. `token` is the
+    server's TRITON_OMNI_TOKEN, which only `status`, `collective_rpc` and `shutdown` need.
     """
 
     def __init__(
@@ -31,18 +35,21 @@ class OmniClient:
         creds: grpc.ChannelCredentials | None = None,
         headers: Mapping[str, str] | None = None,
         channel_args: Sequence[tuple[str, Any]] | None = None,
+        token: str | None = None,
     ) -> None:
         creds = creds or credentials(ssl, root_certificates, private_key, certificate_chain)
         self._endpoint = Endpoint(url, model, creds, headers, channel_args)
         self._channel = self._endpoint.connect(grpc)
+        self._token = token
+        self._calls: set[Call] = set()
         self._closed = False
 
     def generate(
         self,
-        text: str | None = None,
+        text: str | Iterator[str] | None = None,
         *,
         messages: Messages | None = None,
-        audio: Files | None = None,
+        audio: Files | Iterator[Samples] | None = None,
         image: Files | None = None,
         video: Files | None = None,
         mask: File | None = None,
@@ -54,9 +61,11 @@ class OmniClient:
         """Ask, and wait for the whole reply.
 
         `text` and the files are the user's turn, after any `messages`. A file is a path or its
-        bytes. `timeout` is in seconds, for the whole reply. Other keywords are sampling parameters.
+        bytes. An iterator as `text` or `audio` is sent as it yields; such audio is mono samples at
+        `input_sample_rate`. `timeout` is in seconds, for the whole reply. Other keywords are sampling
+        parameters.
         """
-        request = _requests.generation(
+        exchange = Exchange(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -66,14 +75,14 @@ class OmniClient:
             sampling=sampling,
             stream=False,
         )
-        return _responses.to_reply(list(self._send(request, timeout)))
+        return _responses.to_reply(Call(self._open(), exchange, timeout, self._calls).read_all())
 
     def stream(
         self,
-        text: str | None = None,
+        text: str | Iterator[str] | None = None,
         *,
         messages: Messages | None = None,
-        audio: Files | None = None,
+        audio: Files | Iterator[Samples] | None = None,
         image: Files | None = None,
         video: Files | None = None,
         mask: File | None = None,
@@ -81,9 +90,9 @@ class OmniClient:
         modalities: Sequence[str] | None = None,
         timeout: float | None = None,
         **sampling: Any,
-    ) -> "EventStream":
+    ) -> EventStream:
         """Ask as `generate` does, and get the reply as it is made. Leaving the loop aborts the request."""
-        request = _requests.generation(
+        exchange = Exchange(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -93,16 +102,43 @@ class OmniClient:
             sampling=sampling,
             stream=True,
         )
-        return EventStream(self._send(request, timeout))
+        return EventStream(Call(self._open(), exchange, timeout, self._calls))
 
     def describe(self, *, timeout: float | None = None) -> Description:
         """What the pipeline takes and gives."""
-        request = _requests.control(self._endpoint.model, {"type": "describe"})
-        return _responses.to_description(list(self._send(request, timeout)))
+        return msgspec.convert(self._control(timeout, type="describe"), Description)
+
+    def abort(self, *request_ids: str, timeout: float | None = None) -> list[str]:
+        """Waits until every stage has let go of those requests, and gives the ones that were running."""
+        return (self._control(timeout, type="abort", request_ids=request_ids))["request_ids"]
+
+    def status(self, *, timeout: float | None = None) -> Status:
+        """How each replica is."""
+        return msgspec.convert(self._control(timeout, type="status", token=self._token), Status)
+
+    def collective_rpc(
+        self,
+        method: str,
+        *args: Any,
+        stages: Sequence[str] | None = None,
+        timeout: float = 600,
+        **kwargs: Any,
+    ) -> list[RpcResult]:
+        """Run a method on every replica of those stages, or of all. One that fails has an `error`."""
+        stages = [stages] if isinstance(stages, str) else stages
+        fields = {"method": method, "args": args, "kwargs": kwargs, "stages": stages, "timeout": timeout}
+        event = self._control(timeout + 10, type="collective_rpc", token=self._token, **fields)
+        return _responses.to_rpc_results(event)
+
+    def shutdown(self, *, timeout: float | None = None) -> None:
+        """Have the server refuse new requests, finish the running ones, and stop."""
+        self._control(timeout, type="shutdown", token=self._token)
 
     def close(self) -> None:
         """Abort the running requests, and close the connection."""
-        self._closed = True
+        self._closed, deadline = True, time.monotonic() + 1
+        for reader in [call.end(self._endpoint.closed()) for call in list(self._calls)]:
+            reader.join(max(0, deadline - time.monotonic()))
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -111,55 +147,15 @@ class OmniClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, request: Request, timeout: float | None) -> "_Call":
+    def _control(self, seconds: float | None, /, **message: Any) -> dict[str, Any]:
+        model = self._endpoint.model
+        try:
+            answers = list(self._open().send(iter([_requests.control(model, message)]), seconds))
+        except grpc.RpcError as error:
+            raise self._endpoint.explain(error) from None
+        return _responses.answer_to(answers, model)
+
+    def _open(self) -> Endpoint:
         if self._closed:
             raise RuntimeError("the client is closed")
-        return _Call(self._endpoint, self._endpoint.send(request, timeout))
-
-
-class EventStream:
-    """The events of one running request, for one `for` loop."""
-
-    def __init__(self, call: "_Call") -> None:
-        self._call = call
-
-    def __iter__(self) -> Iterator[Event]:
-        # The loop holds the only reference to this generator, so leaving the loop runs `finally`
-        # at once, even while a variable or a traceback still holds the stream.
-        try:
-            done = False
-            for response in self._call:
-                if event := _responses.to_event(response):
-                    done = done or isinstance(event, DoneEvent)
-                    yield event
-            if not done and not self._call.closed:
-                raise _responses.cut_short()
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        """Abort the request, from any thread. A loop over the stream ends without an error."""
-        self._call.close()
-
-
-class _Call:
-    """One request's gRPC stream. gRPC cancels it when nothing refers to it any more."""
-
-    def __init__(self, endpoint: Endpoint, rpc: Any) -> None:
-        self._endpoint = endpoint
-        self._rpc = rpc
-        self.closed = False
-
-    def __iter__(self) -> Iterator[Response]:
-        try:
-            for message in self._rpc:
-                yield _responses.unpack(message, self._endpoint.model)
-        except grpc.RpcError as error:
-            if not self.closed:
-                raise self._endpoint.explain(error) from None
-        finally:
-            self._rpc.cancel()
-
-    def close(self) -> None:
-        self.closed = True
-        self._rpc.cancel()
+        return self._endpoint

@@ -6,7 +6,7 @@ for each request over a single connection.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -77,9 +77,12 @@ class Endpoint:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         return channel
 
-    def send(self, request: Request, timeout: float | None) -> Any:
-        """Start a gRPC call. Its sending side ends with the request, so Triton ends it after the reply."""
-        return self._stub.ModelStreamInfer(iter([request]), metadata=self._metadata, timeout=timeout)
+    def send(self, requests: Iterator[Request] | AsyncIterator[Request], timeout: float | None) -> Any:
+        """Start a gRPC call. Triton ends it once `requests` has ended and each has had its last response."""
+        return self._stub.ModelStreamInfer(requests, metadata=self._metadata, timeout=timeout)
+
+    def closed(self) -> _errors.OmniError:
+        return _errors.UnreachableError(f"the connection to {self.url} was closed")
 
     def explain(self, error: grpc.RpcError) -> _errors.OmniError:
         """The error for a call that failed as a whole, in gRPC or in a proxy."""

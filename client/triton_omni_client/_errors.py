@@ -120,4 +120,6 @@ def from_message(text: str, model: str) -> OmniError:
         return UnknownModelError(f"the server has no pipeline named {model!r} that is ready ({text})")
     if text.startswith(("unexpected inference input", "expected ")):
         return UnknownModelError(f"the model {model!r} does not take a pipeline's inputs ({text})")
+    if re.search("is not healthy|health mutex|Server is stopping", text):
+        return StageUnavailableError(f"{model} is down ({text})")
     return InternalError(text)

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
 File: TypeAlias = str | os.PathLike[str] | bytes
 Files: TypeAlias = File | Sequence[File]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Samples: TypeAlias = bytes | NDArray[Any]
 Request: TypeAlias = Any  # service_pb2.ModelInferRequest, which has no type stubs
 
 
@@ -48,10 +50,26 @@ def generation(
     return request
 
 
-def control(model: str, message: Mapping[str, Any]) -> Request:
+def control(model: str, message: Mapping[str, Any], **tensors: bytes) -> Request:
     request = service_pb2.ModelInferRequest(model_name=model)
     _add_bytes(request, "control", [_json(message)])
+    for name, value in tensors.items():
+        _add_bytes(request, name, [value])
     return request
+
+
+def piece_of(name: str, piece: Any) -> dict[str, bytes]:
+    """The tensor of a `streaming_update`."""
+    if name == "text" and isinstance(piece, str):
+        return {"text_input": piece.encode(errors="surrogatepass")}
+    if name == "audio" and isinstance(piece, np.ndarray) and piece.size == max(piece.shape, default=1):
+        if piece.dtype.kind == "f":
+            return {"audio": np.rint(np.clip(piece, -1, 1) * 32767).astype("<i2").tobytes()}
+        if piece.dtype == np.int16:
+            return {"audio": piece.astype("<i2").tobytes()}
+    if name == "audio" and isinstance(piece, bytes | bytearray | memoryview):
+        return {"audio": bytes(piece)}
+    raise TypeError("a piece of text is a str; one of audio is mono: PCM16 bytes, or int16 or float samples")
 
 
 def _add_bytes(request: Request, name: str, items: Sequence[bytes]) -> None:

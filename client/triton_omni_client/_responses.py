@@ -19,15 +19,17 @@ from triton_omni_client import _errors
 from triton_omni_client._audio import Audio
 from triton_omni_client._pictures import Image, Video
 from triton_omni_client._results import (
+    AcceptedEvent,
     AudioEvent,
-    Description,
     DoneEvent,
     Event,
     ImageEvent,
+    InteractionEvent,
     LatentsEvent,
     ProgressEvent,
     ReasoningEvent,
     Reply,
+    RpcResult,
     TextEvent,
     ToolCall,
     ToolCallEvent,
@@ -41,6 +43,7 @@ _LENGTH_PREFIX = 4  # before each element of a BYTES tensor
 class Response(NamedTuple):
     event: dict[str, Any]
     tensors: dict[str, bytes]
+    final: bool = False
 
 
 def unpack(message: Any, model: str) -> Response:
@@ -52,9 +55,17 @@ def unpack(message: Any, model: str) -> Response:
     if "event" not in tensors:
         raise _errors.UnknownModelError(f"the model {model!r} is not a triton-omni pipeline")
     event = msgspec.json.decode(tensors["event"][_LENGTH_PREFIX:])
+    return Response(event, tensors, body.parameters["triton_final_response"].bool_param)
+
+
+def answer_to(messages: list[Any], model: str) -> dict[str, Any]:
+    """The event that answers a control message."""
+    if not messages:
+        raise cut_short()
+    event = unpack(messages[0], model).event
     if event["type"] == "error":
         raise _errors.from_status(event["status"], event["message"])
-    return Response(event, tensors)
+    return event
 
 
 def to_event(response: Response) -> Event | None:
@@ -79,13 +90,22 @@ def to_event(response: Response) -> Event | None:
             return msgspec.convert(event, ReasoningEvent)
         case "tool_call":
             return ToolCallEvent(**about, call=msgspec.convert(event, ToolCall))
+        case "accepted":
+            return AcceptedEvent(**about)
+        case "ok":
+            return InteractionEvent(**about, event_id=event["event_id"], step=event["step"], error=None)
+        case "error":
+            error = _errors.from_status(event["status"], event["message"])
+            return InteractionEvent(**about, event_id=event["event_id"], step=None, error=error)
         case "done":
             return msgspec.convert(event, DoneEvent)
     return None
 
 
 def to_reply(responses: Iterable[Response]) -> Reply:
-    choices = sorted(map(_choice, _find("done", responses)), key=lambda choice: choice.index)
+    ends = [response for response in responses if response.event["type"] == "done"]
+    if not (choices := sorted(map(_choice, ends), key=lambda choice: choice.index)):
+        raise cut_short()
     return replace(choices[0], choices=tuple(choices))
 
 
@@ -108,18 +128,20 @@ def _choice(response: Response) -> Reply:
     )
 
 
-def to_description(responses: Iterable[Response]) -> Description:
-    return msgspec.convert(_find("description", responses)[0].event, Description)
+def to_rpc_results(event: dict[str, Any]) -> list[RpcResult]:
+    return [
+        RpcResult(
+            stage=each["stage"],
+            replica=each["replica"],
+            result=each.get("result"),
+            error=(error := each.get("error")) and _errors.from_status(error["status"], error["message"]),
+        )
+        for each in event["results"]
+    ]
 
 
 def cut_short() -> _errors.OmniError:
     return _errors.UnreachableError("the server ended the stream before the reply was complete")
-
-
-def _find(event_type: str, responses: Iterable[Response]) -> list[Response]:
-    if found := [response for response in responses if response.event["type"] == event_type]:
-        return found
-    raise cut_short()
 
 
 def _text(response: Response) -> str:

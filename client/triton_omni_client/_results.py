@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triton_omni_client._audio import Audio
+from triton_omni_client._errors import OmniError
 from triton_omni_client._pictures import Image, Video
 
 
@@ -34,6 +35,20 @@ class Event:
 
     request_id: str
     index: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AcceptedEvent(Event):
+    """With `acknowledge=True`, the first event: it makes the request's id known before any output."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InteractionEvent(Event):
+    """The answer to `interact`: the steps that were done before the prompt took over, or why it did not."""
+
+    event_id: str
+    step: int | None
+    error: OmniError | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -158,3 +173,30 @@ class Description:
     sample_rate: int | None = None  # None for a pipeline that does not speak
     limits: dict[str, dict[str, Any]]
     stages: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplicaStatus:
+    name: str
+    ready: bool
+    state: str
+    cause: str | None  # why it is down
+    active_requests: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    ready: bool
+    draining: bool
+    active_requests: int
+    stages: dict[str, list[ReplicaStatus]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RpcResult:
+    """Of one replica."""
+
+    stage: str
+    replica: str
+    result: Any
+    error: OmniError | None

@@ -24,14 +24,14 @@ class Relay:
         self.sent: list[bytearray] = []  # by the client, on each connection
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def sees_a_cancel(self, within: float = 2) -> bool:
-        """Blocks, so that an event loop gets no turn in which to cancel late."""
+    def sees_an_abort(self, within: float = 5) -> bool:
+        """As a message, since a cancelled stream can crash Triton."""
         deadline = time.monotonic() + within
-        while RST_STREAM not in self._frame_types():
+        while b'"type": "abort"' not in b"".join(self.sent):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
-        return True
+        return RST_STREAM not in self._frame_types()
 
     def close(self) -> None:
         for each in self._sockets:

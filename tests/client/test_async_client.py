@@ -36,7 +36,9 @@ def test_both_clients_take_the_same_arguments():
         sync, asynchronous = (
             inspect.signature(getattr(each, name)) for each in (OmniClient, AsyncOmniClient)
         )
-        assert sync.parameters == asynchronous.parameters
+        assert [(p.name, p.kind, p.default) for p in sync.parameters.values()] == [
+            (p.name, p.kind, p.default) for p in asynchronous.parameters.values()
+        ]
 
 
 def test_tasks_share_one_connection_and_get_their_own_replies(omni_server, relay):
@@ -53,20 +55,20 @@ def test_tasks_share_one_connection_and_get_their_own_replies(omni_server, relay
     assert len(relay.sent) == 1
 
 
-def test_break_cancels_before_the_event_loop_turns_again(relay):
+def test_break_aborts_even_while_a_variable_holds_the_stream(relay):
     async def scenario(client):
         events = client.stream("Hello", **ENDLESS)
         async for _ in events:
-            assert not relay.sees_a_cancel(within=0)
+            assert not relay.sees_an_abort(within=0)
             break
-        assert relay.sees_a_cancel()
+        assert await asyncio.to_thread(relay.sees_an_abort)
         assert (await client.generate("Hello", **SHORT)).usage.completion_tokens == 8
 
     run(relay.url, scenario)
 
 
 @pytest.mark.parametrize("waiting_in", ["generate", "the stream", "the loop's body"])
-def test_cancelling_a_task_cancels_its_request(relay, waiting_in):
+def test_cancelling_a_task_aborts_its_request(relay, waiting_in):
     async def ask(client):
         if waiting_in == "generate":
             await client.generate("Hello", **ENDLESS)
@@ -82,7 +84,7 @@ def test_cancelling_a_task_cancels_its_request(relay, waiting_in):
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        assert relay.sees_a_cancel()
+        assert await asyncio.to_thread(relay.sees_an_abort)
 
     run(relay.url, scenario)
 

@@ -105,32 +105,32 @@ def test_threads_share_one_connection_and_get_their_own_replies(relay):
     assert len(relay.sent) == 1
 
 
-def test_break_cancels_even_while_a_variable_holds_the_stream(relay):
+def test_break_aborts_even_while_a_variable_holds_the_stream(relay):
     with OmniClient(relay.url) as client:
         events = client.stream("Hello", **ENDLESS)
         for _ in events:
-            assert not relay.sees_a_cancel(within=0)
+            assert not relay.sees_an_abort(within=0)
             break
-        assert relay.sees_a_cancel()
+        assert relay.sees_an_abort()
         assert client.generate("Hello", **SHORT).text
 
 
-def test_an_exception_in_the_loop_cancels(relay):
+def test_an_exception_in_the_loop_aborts(relay):
     with OmniClient(relay.url) as client:
         events = client.stream("Hello", **ENDLESS)
         with pytest.raises(KeyError):
             for _ in events:
                 raise KeyError
-        assert relay.sees_a_cancel()
+        assert relay.sees_an_abort()
 
 
-def test_a_stream_that_is_dropped_unread_is_cancelled(relay):
+def test_a_stream_that_is_dropped_unread_is_aborted(relay):
     with OmniClient(relay.url) as client:
         client.describe()
         events = client.stream("Hello", **ENDLESS)
         client.describe()  # by now the request has left
         del events
-        assert relay.sees_a_cancel()
+        assert relay.sees_an_abort()
 
 
 def test_closing_a_stream_from_another_thread_ends_its_loop(client):

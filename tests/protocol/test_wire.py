@@ -11,8 +11,8 @@ from triton_omni.protocol.messages import Abort, Span, Text
 def test_messages_travel_together_with_their_tensors_in_the_payload():
     tensors = [torch.randn(3, 5).bfloat16(), torch.zeros(0, 5), torch.arange(4)]
     spans = [Span("job", "rows", 0, len(each), to_array(each)) for each in tensors]
-    packet = wire.encode([*spans, Text("other", "é")])
-    *received, text = wire.decode_response(packet)
+    (packet,) = wire.encode(wire.Answer([*spans, Text("other", "é")]))
+    *received, text = wire.decode([packet], wire.Answer).messages
     assert len(packet.payload) == 3 * 5 * 2 + 4 * 8
     assert text == Text("other", "é")
     for span, tensor in zip(received, tensors, strict=True):
@@ -21,8 +21,9 @@ def test_messages_travel_together_with_their_tensors_in_the_payload():
 
 @pytest.mark.parametrize(("sent", "expected"), [("wrong", "secret"), ("", "secret"), ("", "")])
 def test_a_call_without_the_token_is_forbidden(sent, expected):
+    (packet,) = wire.encode(wire.Call(wire.VERSION, sent, "me", [Abort("job")]))
     with pytest.raises(RequestError, match="403 forbidden"):
-        wire.decode_call(wire.encode(wire.Call(wire.VERSION, sent, "me", [Abort("job")])), expected)
+        wire.check_caller(wire.read_head(packet), expected)
 
 
 @pytest.mark.parametrize(
@@ -35,5 +36,7 @@ def test_a_call_without_the_token_is_forbidden(sent, expected):
 )
 def test_what_a_stage_does_not_understand_is_refused(change, cause):
     call = {"version": wire.VERSION, "token": "secret", "caller": "me"} | change
+    packet = wire.Packet(msgspec.msgpack.encode(call), b"")
     with pytest.raises(RequestError, match=cause):
-        wire.decode_call(wire.Packet(msgspec.msgpack.encode(call), b""), "secret")
+        wire.check_caller(wire.read_head(packet), "secret")
+        wire.decode([packet], wire.Call)

@@ -15,7 +15,6 @@ from tests import media
 from tests.servers import eventually, stubs
 from tests.triton.plain import event, infer, tensors, text
 from triton_omni.protocol import wire
-from triton_omni.protocol.messages import Describe
 from triton_omni_client import AudioEvent, OmniClient
 
 SHORT = {"max_tokens": 6, "seed": 1, "stages": {"talker": {"max_tokens": 5, "ignore_eos": True}}}
@@ -190,7 +189,7 @@ def test_clients_that_leave_just_before_the_end_do_no_harm(omni_server):
         assert len(set(pool.map(first_piece, range(600)))) == 1
 
 
-@pytest.mark.parametrize("message", [b"junk", wire.encode(wire.Call(1, "", "me", [Describe("a")])).message])
+@pytest.mark.parametrize("message", [b"junk", wire.encode(wire.Call(2, "", "me", hello=True))[0].message])
 def test_a_client_cannot_call_a_stage(omni_server, message):
     tensor = grpc.InferInput("message", [len(message)], "UINT8").set_data_from_numpy(
         np.frombuffer(message, np.uint8)

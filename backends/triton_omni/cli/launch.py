@@ -29,7 +29,7 @@ def launched(args: argparse.Namespace, address: Address) -> Iterator[tuple[Pipel
             signal.signal(number, signal.default_int_handler)
     pipeline = chosen_pipeline(args)
     address.check_free()
-    with tempfile.TemporaryDirectory(prefix="triton-omni-") as folder:
+    with tempfile.TemporaryDirectory(prefix="triton-omni-", ignore_cleanup_errors=True) as folder:
         binary = find_binary(Path(folder))
         require_server()
         gpus = [] if args.device == "cpu" else _gpu_memory_gb()
@@ -42,7 +42,7 @@ def launched(args: argparse.Namespace, address: Address) -> Iterator[tuple[Pipel
         models = write_repository(pipeline, repository, catalog(), args.tiny)
         with tempfile.NamedTemporaryFile(prefix="triton-omni-", suffix=".log", delete=False) as file:
             log = Path(file.name)
-        server, ready = Server(binary, repository, models, address, log), False
+        server, ready = Server(binary, Path(folder), models, address, log), False
         try:
             _show_loading(server, models, "GPU" if gpus else "CPU")
             ready = True

@@ -1,15 +1,14 @@
 """What a stage is to the worker that drives it."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import msgspec
 
-from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.errors import as_request_error
 from triton_omni.protocol.messages import (
     Data,
     Failed,
@@ -19,10 +18,12 @@ from triton_omni.protocol.messages import (
     InputEnd,
     StageInfo,
     Start,
+    Steer,
+    Steered,
     Struct,
+    Transcript,
 )
 
-log = logging.getLogger(__name__)
 P = TypeVar("P", bound=Struct)
 
 
@@ -52,8 +53,8 @@ class Job:
         """Note that work on the job begins. Only the first call counts."""
         self._began = self._began or time.monotonic()
 
-    def emit(self, data: Data) -> None:
-        if not self.ended:
+    def emit(self, data: Data | Steered) -> None:
+        if not self.ended and (not self.start.draft or isinstance(data, Transcript)):
             self._send(data)
 
     def check(self) -> None:
@@ -67,10 +68,9 @@ class Job:
         self._end(Finished(self.id, reason, queued_ms, start_ms, self.prompt_tokens, self.completion_tokens))
 
     def fail(self, error: Exception) -> None:
-        if not isinstance(error, RequestError):
-            log.error("job %s failed", self.id, exc_info=error)
-            error = RequestError(Status.INTERNAL, f"{type(error).__name__}: {error}")
-        self._end(Failed(self.id, error.status, error.message))
+        """With `503`, the stage says that it cannot go on, and its process is replaced."""
+        error = as_request_error(error)
+        self._end(Failed(self.id, error.status, error.message.encode(errors="backslashreplace").decode()))
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -100,3 +100,29 @@ class Stage(Protocol):
 
     def remove(self, job: Job) -> None:
         """Free a job's state. Called once for each job when it has ended, even if its `add` failed."""
+
+
+@runtime_checkable
+class Steerable(Protocol):
+    def steer(self, job: Job, message: Steer) -> None: ...
+
+
+@runtime_checkable
+class Caching(Protocol):
+    def reset_caches(self) -> None:
+        """Running jobs go on unharmed."""
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    def add_lora(self, name: str, source: str) -> None: ...
+
+    def remove_lora(self, name: str) -> None: ...
+
+    def list_loras(self) -> list[str]: ...
+
+
+@runtime_checkable
+class Holding(Protocol):
+    def close(self) -> None:
+        """Let go of what would outlive the object, such as other processes."""

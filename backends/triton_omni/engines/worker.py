@@ -1,70 +1,90 @@
 """The thread that drives a stage: take messages, step, send what was made."""
 
-import gc
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import torch
 
-from triton_omni.engines.stage import Job, Stage
-from triton_omni.protocol.errors import RequestError, Status
-from triton_omni.protocol.messages import Abort, Describe, Description, FromStage, Start, ToStage
+from triton_omni.engines.pulse import Pulse
+from triton_omni.engines.resident import Resident
+from triton_omni.engines.stage import Job, Stage, Steerable
+from triton_omni.protocol.errors import Status, as_request_error, out_of_time
+from triton_omni.protocol.messages import Abort, Failed, FromStage, Operate, Report, Start, Steer, ToStage
 
 
 class Worker:
     """Loads the stage on its own thread too, since torch's device, mode and thread pool are per thread."""
 
-    def __init__(self, load: Callable[[], Stage], device: str, send: Callable[[str, list[FromStage]], None]):
-        self._send = send
+    def __init__(
+        self,
+        load: Callable[[], Stage],
+        device: str,
+        send: Callable[[str, list[FromStage]], None],
+        max_step_seconds: float = 600.0,
+    ) -> None:
+        self._send, self._device = send, device
         self._inbox: SimpleQueue[tuple[str, Sequence[ToStage], float] | None] = SimpleQueue()
         self._made: dict[str, list[FromStage]] = defaultdict(list)  # by caller
         self._jobs: dict[str, Job] = {}
+        self._broken: str | None = None
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(load, device, loaded), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(load, max_step_seconds, loaded), daemon=True)
         self._thread.start()
         loaded.result()
+
+    @property
+    def report(self) -> Report:
+        return self._resident.report
 
     def submit(self, caller: str, messages: Sequence[ToStage]) -> None:
         self._inbox.put((caller, messages, time.monotonic()))
 
+    def fault(self) -> str | None:
+        """Why only a new process would help."""
+        return self._broken or (self._pulse.hang() if self._thread.is_alive() else "its thread has ended")
+
     def close(self) -> None:
         self._inbox.put(None)
-        self._thread.join()
+        self._thread.join(10)
 
     @torch.inference_mode()
-    def _run(self, load: Callable[[], Stage], device: str, loaded: Future[None]) -> None:
+    def _run(self, load: Callable[[], Stage], max_step_seconds: float, loaded: Future[None]) -> None:
         try:
-            if device.startswith("cuda"):
-                torch.cuda.set_device(device)
+            if self._device.startswith("cuda"):
+                torch.cuda.set_device(self._device)
                 # cuDNN's attention builds a plan for each new shape, and every prompt has its own length.
                 torch.backends.cuda.enable_cudnn_sdp(False)
-            self._stage = load()
+            self._pulse = Pulse(max_step_seconds)
+            self._resident = Resident(load, self._device, self._jobs)
         except BaseException as error:
             loaded.set_exception(error)
             return
-        # A full collection of all that the imports made would stall a step for a tenth of a second.
-        gc.collect()
-        gc.freeze()
         loaded.set_result(None)
         busy = False
         while self._receive(wait=not busy):
             self._settle()
-            try:
-                busy = self._stage.step()
-            except Exception as error:
-                busy = False
-                for job in self._jobs.values():
-                    job.fail(error)
+            busy = self._resident.runs and self._step()
             self._settle()
+
+    def _step(self) -> bool:
+        try:
+            with self._pulse:
+                return self._resident.stage.step()
+        except Exception as error:
+            failure = as_request_error(error)
+        for job in self._jobs.values():
+            job.fail(failure)
+        return False
 
     def _receive(self, wait: bool) -> bool:
         """Handle all that has arrived. False once closed."""
         try:
-            while item := self._inbox.get(wait, timeout=1.0):
+            while item := self._inbox.get(wait, timeout=0.25):
                 wait = False
                 caller, messages, arrived = item
                 for message in messages:
@@ -75,30 +95,46 @@ class Worker:
 
     def _handle(self, caller: str, message: ToStage, arrived: float) -> None:
         job = self._jobs.get(message.job)
-        if isinstance(message, Describe):
-            self._made[caller].append(Description(message.job, self._stage.info))
+        if isinstance(message, Operate):
+            self._resident.operate(message, arrived, lambda made: self._made[caller].append(made))
+        elif isinstance(message, Start) and self.report.state == "asleep":
+            self._made[caller].append(Failed(message.job, Status.STAGE_UNAVAILABLE, "it is asleep"))
         elif isinstance(message, Start):
             if job is None:
-                job = Job(message, lambda made: self._made[caller].append(made), arrived)
-                self._jobs[job.id] = job
-                with job.guard():
-                    self._stage.add(job)
+                self._jobs[message.job] = job = Job(message, partial(self._collect, caller), arrived)
+                with job.guard(), self._pulse:
+                    self._resident.stage.add(job)
         elif job is None or job.ended:
             return
         elif isinstance(message, Abort):
             job.finish("abort")
+        elif isinstance(message, Steer):
+            if isinstance(stage := self._resident.stage, Steerable):
+                with job.guard():
+                    stage.steer(job, message)
         else:
-            with job.guard():
-                self._stage.feed(job, message)
+            with job.guard(), self._pulse:
+                self._resident.stage.feed(job, message)
+
+    def _collect(self, caller: str, message: FromStage) -> None:
+        self._made[caller].append(message)
+        if isinstance(message, Failed) and message.status is Status.STAGE_UNAVAILABLE:
+            self._broken = message.message
+        elif isinstance(message, Failed) and self._device.startswith("cuda"):
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:  # as after a bad index, which spoils the process's context for good
+                self._broken = "its GPU takes no more work"
 
     def _settle(self) -> None:
         """Jobs are freed before their end is sent, so `Finished` means that the stage has let go."""
         now = time.monotonic()
         for job in list(self._jobs.values()):
             if now > job.deadline:
-                job.fail(RequestError(Status.DEADLINE_EXCEEDED, "the request ran out of time"))
+                job.fail(out_of_time())
             if job.ended:
-                with job.guard():
-                    self._stage.remove(self._jobs.pop(job.id))
+                with job.guard(), self._pulse:
+                    self._resident.stage.remove(self._jobs.pop(job.id))
+        self._resident.attend(now)
         while self._made:
             self._send(*self._made.popitem())

@@ -94,7 +94,7 @@ class Conversation:
         if len(self.media) == limits.max_files:
             raise too_large(f"with {name}, the request", limits.max_files + 1, limits.max_files, "files")
         # No encoding is more than half as long again, so that is known before the file is decoded.
-        file = _file(name, value) if len(value) * 2 // 3 <= limits.max_media_bytes else value
+        file = decode_file(name, value) if len(value) * 2 // 3 <= limits.max_media_bytes else value
         self._bytes += len(file)
         if self._bytes > limits.max_media_bytes:
             raise too_large(
@@ -103,7 +103,7 @@ class Conversation:
         self.media.append(Media(modality, Array("uint8", (len(file),), file), name, turn, at))
 
 
-def _file(name: str, value: bytes) -> bytes:
+def decode_file(name: str, value: bytes) -> bytes:
     """Raw bytes, base64, or a `data:` URL."""
     if url := re.match(rb"data:.{0,256}?;base64,", value):
         value = value[url.end() :]

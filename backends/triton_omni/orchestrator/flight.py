@@ -1,180 +1,193 @@
 """One request on its way through the stages."""
 
-import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
 
-from triton_omni.orchestrator.output import Client, Output
+from triton_omni.orchestrator.choice import Choice
+from triton_omni.orchestrator.client import Client
+from triton_omni.orchestrator.leg import Leg
+from triton_omni.orchestrator.live import LiveInput
+from triton_omni.orchestrator.output import Output
 from triton_omni.orchestrator.plan import Task
+from triton_omni.orchestrator.replicas import Replica, Replicas
 from triton_omni.orchestrator.request import Request
-from triton_omni.protocol.errors import RequestError
-from triton_omni.protocol.messages import (
-    Abort,
-    Data,
-    Failed,
-    Finished,
-    FromStage,
-    InputEnd,
-    Start,
-    Text,
-    ToStage,
-    stream_of,
-)
+from triton_omni.orchestrator.steering import Steering
+from triton_omni.pipeline.spec import Limits
+from triton_omni.protocol.errors import RequestError, Status, as_request_error, invalid, out_of_time
+from triton_omni.protocol.messages import Data, Failed, Finished, FromStage, Start, Steered, Turn
 
-DEADLINE_SECONDS = 1800.0
+_MOST_STEERINGS = 8
 
-
-class Replica(Protocol):
-    @property
-    def load(self) -> int:
-        """Its open jobs."""
-
-    def send(self, message: ToStage) -> None:
-        """Does not block."""
-
-
-@dataclass
-class _Leg:
-    task: Task
-    replica: Replica
-    first_output_ms: float | None = None
-    end_ms: float = 0.0
-    finished: Finished | None = None
+Planned = tuple[Request, Mapping[str, Task]]
 
 
 class Flight:
-    """A request's `n` choices run side by side, on the same replicas. If one fails, all do."""
+    """Its choices run side by side, on the same replicas. If one fails, all do.
 
-    def __init__(
-        self, request: Request, tasks: Mapping[str, Task], replicas: Mapping[str, Replica], client: Client
-    ) -> None:
-        self.id = secrets.token_hex(16)
-        self.over = False
-        self.deadline = time.monotonic() + DEADLINE_SECONDS
-        self._client = client
-        self._choices = {
-            (job := f"{self.id}/{index}"): _Choice(
-                job,
-                (request.seed + index) % 2**63,
-                request,
-                tasks,
-                replicas,
-                Output(client, self.id, index, request),
-            )
-            for index in range(request.choices)
-        }
+    It is over once its client has been told, and every stage has let go.
+    """
 
-    def hear(self, stage: str, message: FromStage) -> None:
-        choice = self._choices[message.job]
-        if isinstance(message, Failed):
-            # A client's own mistake reads the same whichever stage found it.
-            where = f"{stage}: " if message.status >= 500 else ""
-            self.fail(RequestError(message.status, where + message.message))
-        elif isinstance(message, Finished):
-            choice.finish(stage, message)
-            if choice.complete:
-                self.over = all(each.complete for each in self._choices.values())
-                choice.output.done(choice.summary(), final=self.over)
-        elif isinstance(message, Data):
-            choice.forward(stage, message)
-
-    def fail(self, error: RequestError) -> None:
-        self.abort()
-        self._client.fail(error)
-
-    def abort(self) -> None:
-        self.over = True
-        for choice in self._choices.values():
-            choice.abort()
-
-
-class _Choice:
-    """Every stage starts at once, and gets its source's data as soon as it is made."""
-
-    def __init__(
-        self,
-        job: str,
-        seed: int,
-        request: Request,
-        tasks: Mapping[str, Task],
-        replicas: Mapping[str, Replica],
-        output: Output,
-    ) -> None:
-        self.output = output
-        self._job, self._modalities = job, request.modalities
-        self._arrived = time.monotonic()
-        self._legs = {name: _Leg(task, replicas[name]) for name, task in tasks.items()}
-        for name, task in tasks.items():
-            turns = request.turns if "text" in task.inputs else ()
-            media = tuple(each for each in request.media if each.modality in task.inputs)
-            wants = task.wants | {"progress"} if request.stream else task.wants
-            fed = task.source is not None
-            tools = request.tools if turns else None
-            replicas[name].send(
-                Start(
-                    job, wants, task.params, seed, DEADLINE_SECONDS, fed, turns, media, task.companion, tools
-                )
-            )
+    def __init__(self, request_id: str, request: Request, output: Output, replicas: Replicas, limits: Limits):
+        self.id, self.choices, self.size = request_id, request.options.n, request.size
+        self.live: LiveInput | None = None  # while its input is open
+        self.when_over: list[Callable[[str], None]] = []  # told its id
+        self._output, self._replicas, self._limits = output, replicas, limits
+        self._arrived = self._fed_at = time.monotonic()
+        self._places: dict[str, Replica] = {}
+        self._numbers = count(1)
+        self._choices: dict[str, Choice] = {}  # by job, while they are open
+        self._steerings: dict[str, Steering] = {}
+        self._draft: Choice | None = None
+        self._next_draft: Planned | None = None
+        self._stopped = False
 
     @property
-    def complete(self) -> bool:
-        return all(leg.finished for leg in self._legs.values())
+    def over(self) -> bool:
+        return self._output.closed and not (self._choices or self._steerings or self._draft)
 
-    def forward(self, stage: str, data: Data) -> None:
-        leg, stream = self._legs[stage], stream_of(data)
-        # Where a stage writes for the client, that is its output, not the spans that go ahead of it.
-        if leg.first_output_ms is None and (
-            stream in self._modalities or not leg.task.wants & self._modalities
-        ):
-            leg.first_output_ms = self._now_ms()
-        for fed in self._fed_by(stage):
-            if stream in fed.task.takes and (not isinstance(data, Text) or data.spoken):
-                fed.replica.send(data)
-        if ("text" if stream == "reasoning" else stream) in self._modalities or stream in (
-            "progress",
-            "tool_call",
-        ):
-            self.output.add(data)
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An error in this block fails this request and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(as_request_error(error))
 
-    def finish(self, stage: str, message: Finished) -> None:
-        self._legs[stage].finished, self._legs[stage].end_ms = message, self._now_ms()
-        for fed in self._fed_by(stage):
-            fed.replica.send(InputEnd(self._job))
+    def begin(self, request: Request, tasks: Mapping[str, Task]) -> None:
+        self.live, self.size = None, request.size
+        self._drop_draft()
+        for index in range(self.choices):
+            choice = self._choice(index, tasks)
+            self._choices[choice.job] = choice
+            choice.start(request, self._timeout)
+
+    def fed(self, draft: Planned | None) -> None:
+        """More input has come. One draft runs at a time, and the latest waits for it."""
+        self._fed_at, self._next_draft = time.monotonic(), draft or self._next_draft
+        self._settle()
+
+    def steer(self, prompt: str, client: Client, event_id: str) -> None:
+        if self.live:
+            raise invalid("its input is still open; send the prompt as a streaming_update")
+        if self._stopped or not self._choices:
+            raise RequestError(Status.TOO_LATE, "the request has ended")
+        tasks = next(iter(self._choices.values())).tasks
+        stage = next((name for name, task in tasks.items() if task.kind.steerable), None)
+        if stage is None or (source := tasks[stage].source) is None:
+            raise invalid("this request has no diffusion stage that a thinker feeds")
+        if len(self._steerings) >= _MOST_STEERINGS:
+            raise RequestError(Status.OVERLOADED, f"{_MOST_STEERINGS} prompts already wait for this request")
+        number, thinker = next(self._numbers), self._leg(source)
+        job, turns = f"{self.id}/{number}", (Turn("user", prompt),)
+        thinker.start(Start(job, frozenset({"caption"}), tasks[source].params, 0, self._timeout, turns=turns))
+        targets = [(choice.job, choice.legs[stage]) for choice in self._choices.values()]
+        self._steerings[job] = Steering(number, thinker, targets, client, event_id)
+        self._settle()
+
+    def hear(self, replica: Replica, stage: str, message: FromStage) -> None:
+        if choice := self._choices.get(message.job):
+            with self.guard():
+                self._hear(choice, replica, stage, message)
+            if isinstance(message, Data):
+                return
+        elif steering := self._steerings.get(message.job):
+            try:
+                steering.hear(replica, message)
+            except RequestError as error:
+                steering.fail(error)
+        elif self._draft and self._draft.job == message.job:
+            self._hear_draft(self._draft, replica, stage, message)
+        self._settle()
 
     def abort(self) -> None:
-        for leg in self._legs.values():
-            if not leg.finished:
-                leg.replica.send(Abort(self._job))
+        """Each choice ends with `done` once its stages have let go. What they made until then is sent."""
+        if self.live:
+            for index in range(self.choices):
+                self._output.done(index, self._choice(index, {}).summary())
+        self._stop()
 
-    def _fed_by(self, stage: str) -> list[_Leg]:
-        return [leg for leg in self._legs.values() if leg.task.source == stage and not leg.finished]
+    def fail(self, error: RequestError) -> None:
+        self._output.fail(error)
+        self._stop()
 
-    def _now_ms(self) -> float:
-        return round(1000 * (time.monotonic() - self._arrived), 2)
+    def tick(self, now: float) -> None:
+        if now - self._arrived > self._limits.max_request_seconds:
+            self.fail(out_of_time())
+        elif self.live and now - self._fed_at > (most := self._limits.max_input_idle_seconds):
+            self.fail(RequestError(Status.DEADLINE_EXCEEDED, f"no input has come for {most:g} seconds"))
+        elif self._output.closed:  # by a handler, on another thread
+            self._stop()
 
-    def summary(self) -> dict[str, Any]:
-        ends = {name: (leg, leg.finished) for name, leg in self._legs.items() if leg.finished}
-        reasons = {end.reason for _, end in ends.values()}
-        thinkers = [end for leg, end in ends.values() if "text" in leg.task.inputs]
-        return {
-            "finish_reason": next(
-                reason for reason in ("abort", "length", "tool_calls", "stop") if reason in reasons
-            ),
-            "usage": {
-                "prompt_tokens": sum(end.prompt_tokens for end in thinkers),
-                "completion_tokens": sum(end.completion_tokens for end in thinkers),
-                "audio_seconds": self.output.audio_seconds,
-            },
-            "stages": {
-                name: {
-                    "finish_reason": end.reason,
-                    "queued_ms": round(end.queued_ms, 2),
-                    "start_ms": round(end.start_ms, 2),
-                    "first_output_ms": leg.first_output_ms,
-                    "end_ms": leg.end_ms,
-                }
-                for name, (leg, end) in ends.items()
-            },
-        }
+    @property
+    def _timeout(self) -> float:
+        """A little past the request's own, whose error the client should get."""
+        return self._arrived + self._limits.max_request_seconds + 1 - time.monotonic()
+
+    def _leg(self, stage: str) -> Leg:
+        if stage not in self._places:
+            self._places[stage] = self._replicas.pick(stage)
+        return Leg(stage, self._replicas, self._places[stage])
+
+    def _choice(self, index: int, tasks: Mapping[str, Task]) -> Choice:
+        legs = {stage: self._leg(stage) for stage in tasks}
+        return Choice(f"{self.id}/{next(self._numbers)}", index, tasks, legs, self._arrived)
+
+    def _hear(self, choice: Choice, replica: Replica, stage: str, message: FromStage) -> None:
+        if not (leg := choice.legs[stage]).hears(replica, message) or self._output.closed:
+            return
+        if isinstance(message, Data):
+            if choice.forward(stage, message):
+                self._output.add(choice.index, message)
+        elif isinstance(message, Steered):
+            for steering in self._steerings.values():
+                steering.taken(choice.job, message.number, message.step)
+        elif isinstance(message, Failed) and not self._stopped:
+            raise leg.error(message)
+        else:  # a replica that failed after an abort has let go too
+            end = message if isinstance(message, Finished) else Finished(choice.job, "abort", 0, 0)
+            choice.finish(stage, end)
+            self._output.end(choice.index, choice.tasks[stage].wants)
+            if not choice.open:
+                self._output.done(choice.index, choice.summary())
+
+    def _hear_draft(self, draft: Choice, replica: Replica, stage: str, message: FromStage) -> None:
+        """A draft's failure is no news: if the cause lasts, the whole request meets it."""
+        try:
+            if not draft.legs[stage].hears(replica, message):
+                return
+            if isinstance(message, Data):
+                draft.forward(stage, message)
+            elif isinstance(message, Finished):
+                draft.finish(stage, message)
+            else:
+                draft.abort()
+        except RequestError:
+            draft.abort()
+
+    def _drop_draft(self) -> None:
+        self._next_draft = None
+        if self._draft:
+            self._draft.abort()
+
+    def _stop(self) -> None:
+        self._stopped, self.live = True, None
+        self._drop_draft()
+        for choice in self._choices.values():
+            choice.abort()
+        self._settle()
+
+    def _settle(self) -> None:
+        self._choices = {job: choice for job, choice in self._choices.items() if choice.open}
+        for job, steering in list(self._steerings.items()):
+            steering.settle()
+            if steering.answered and not steering.thinker.open:
+                del self._steerings[job]
+        if self._next_draft and not (self._draft and self._draft.open):
+            (request, tasks), self._next_draft = self._next_draft, None
+            with suppress(RequestError):
+                self._draft = self._choice(0, {name: task for name, task in tasks.items() if task.kind.early})
+                self._draft.start(request, self._timeout, draft=True)
+        if self._draft and not self._draft.open:
+            self._draft = None

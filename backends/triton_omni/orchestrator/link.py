@@ -3,96 +3,203 @@
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from triton_omni.protocol import wire
-from triton_omni.protocol.errors import Status
-from triton_omni.protocol.messages import Describe, Description, Failed, Finished, FromStage, Start, ToStage
+from triton_omni.protocol.errors import RequestError, Status, unavailable
+from triton_omni.protocol.messages import (
+    Abort,
+    Closing,
+    Failed,
+    FromStage,
+    Opening,
+    Report,
+    Result,
+    StageInfo,
+    ToStage,
+)
+from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
 
-SILENCE_SECONDS = 8 * wire.HEARTBEAT_SECONDS
+Transport = Callable[[Packet], Packet]
+Deliver = Callable[["Link", Sequence[FromStage]], None]
 
-Transport = Callable[[wire.Packet], wire.Packet]
+
+@dataclass(eq=False)
+class _Session:
+    """From a `hello` until the first fault. The replica knows nothing of one session in the next."""
+
+    caller: str = field(default_factory=lambda: secrets.token_hex(8))
+    queue: Backlog[ToStage] = field(default_factory=Backlog)
+    jobs: set[str] = field(default_factory=set)
+    listening: bool = False
+    calls: dict[threading.Thread, float] = field(default_factory=dict)  # unanswered: for how long
 
 
 class Link:
-    """One thread sends all that is queued as one call. While jobs are open, another listens."""
+    """One thread greets the replica, and sends all that is queued. While jobs are open, another listens."""
 
-    def __init__(self, transport: Transport, token: str, deliver: Callable[[list[FromStage]], None]) -> None:
-        self._transport, self._token, self._deliver = transport, token, deliver
-        self._caller = secrets.token_hex(8)
+    def __init__(self, name: str, transport: Transport, token: str, deliver: Deliver, max_bytes: int) -> None:
+        self.name, self.cause = name, "it has not answered yet"
+        self._transport, self._token, self._deliver, self._max_bytes = transport, token, deliver, max_bytes
         self._changed = threading.Condition()
-        self._queue: list[ToStage] = []
-        self._jobs: set[str] = set()
-        self._heard = 0.0
-        self._listener: threading.Thread | None = None
-        self._closed = False
-        threading.Thread(target=self._write, daemon=True).start()
+        self._session: _Session | None = None
+        self._report: Report | None = None
+        self._greetings = self._wanted = 0  # that have failed; and how many to try without a pause
+        self._watched_at = 0.0
+        self._patience = wire.SILENCE_SECONDS
+        self._writer: threading.Thread | None = None
+        self._attempt = _Session()  # the writer's, which is `_session` once it is greeted
+        self._start_writer()
 
     @property
-    def load(self) -> int:
-        return len(self._jobs)
+    def state(self) -> str:
+        return self._report.state if self._session and self._report else "down"
+
+    @property
+    def info(self) -> StageInfo | None:
+        return self._report.info if self._report else None
+
+    @property
+    def jobs(self) -> Iterable[str]:
+        with self._changed:
+            return list(self._session.jobs) if self._session else []
 
     def send(self, message: ToStage) -> None:
         with self._changed:
-            if isinstance(message, Start | Describe):
-                if not self._jobs:
-                    self._heard = time.monotonic()
-                self._jobs.add(message.job)
-                if self._listener is None:
-                    self._listener = threading.Thread(target=self._listen, daemon=True)
-                    self._listener.start()
-            self._queue.append(message)
-            self._changed.notify()
+            session, opens = self._session, isinstance(message, Opening)
+            if session is None and opens:
+                raise unavailable(self.cause)
+            if session is None or not (opens or message.job in session.jobs):
+                return  # the job's end is on its way
+            if session.queue.bytes > self._max_bytes and not isinstance(message, Abort):
+                raise RequestError(Status.OVERLOADED, f"{self.name} cannot take data as fast as it comes")
+            session.jobs.add(message.job)
+            session.queue.add(message)
+            self._changed.notify_all()
+            if not session.listening:
+                session.listening = True
+                threading.Thread(target=self._listen, args=(session,), daemon=True).start()
+
+    def meet(self, seconds: float) -> None:
+        """Triton may say that it is ready between two greetings of a replica that has just loaded."""
+        with self._changed:
+            if self._report is None:
+                self._wanted = self._greetings + 2  # one may have failed already, unnoticed
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._report or self._greetings >= self._wanted, seconds)
 
     def watch(self) -> None:
-        """When a stage's process dies, Triton leaves its listener waiting for ever. Only silence tells."""
-        if self._jobs and time.monotonic() - self._heard > SILENCE_SECONDS:
-            self._break(f"it has not answered for {SILENCE_SECONDS:.0f} s")
+        """Triton leaves a caller waiting when a stage's process freezes or dies. Only silence tells."""
+        now = time.monotonic()
+        # Not the whole gap, in which this process may have been suspended.
+        passed, self._watched_at = min(now - self._watched_at, 1.0), now
+        with self._changed:
+            session, writer = self._attempt, self._writer
+            session.calls = {thread: waited + passed for thread, waited in session.calls.items()}
+            silent = max(session.calls.values(), default=0) > wire.SILENCE_SECONDS
+            if writer and session.calls.get(writer, 0) > self._patience:
+                self._patience *= 2  # a call that never returns keeps one of Triton's threads
+                self._start_writer()
+        if silent:
+            self._break(session, f"it has not answered for {wire.SILENCE_SECONDS:.0f} s")
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
-            self._changed.notify()
+            self._writer = self._session = None
+            self._changed.notify_all()
 
-    def _call(self, messages: list[ToStage], listen: bool) -> wire.Packet:
-        return self._transport(
-            wire.encode(wire.Call(wire.VERSION, self._token, self._caller, messages, listen))
-        )
+    def _start_writer(self) -> None:
+        self._writer = threading.Thread(target=self._run, daemon=True)
+        self._writer.start()
 
-    def _write(self) -> None:
+    def _run(self) -> None:
+        while self._writer is threading.current_thread():
+            self._attempt = session = _Session()
+            began = time.monotonic()
+            try:
+                report = self._call(session, hello=True, report=True).report
+                with self._changed:
+                    if self._writer is threading.current_thread():
+                        self._session, self._report, self._patience = session, report, wire.SILENCE_SECONDS
+                        self._changed.notify_all()
+                self._write(session)
+            except Exception as error:
+                self._break(session, _cause(error))
+                with self._changed:
+                    self._greetings += 1
+                    self._changed.notify_all()
+                    pause = min(1.0, 0.25 + time.monotonic() - began)
+                    self._changed.wait_for(lambda: self._greetings < self._wanted, pause)
+
+    def _write(self, session: _Session) -> None:
+        report_at = time.monotonic() + wire.HEARTBEAT_SECONDS
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closed)
-                if self._closed:
+                self._changed.wait_for(
+                    lambda: session.queue or session is not self._session, report_at - time.monotonic()
+                )
+                if session is not self._session:
                     return
-                messages, self._queue = self._queue, []
-            try:
-                self._call(messages, listen=False)
-            except Exception as error:
-                self._break(str(error))
+                messages = session.queue.take()
+            if due := time.monotonic() >= report_at:
+                report_at = time.monotonic() + wire.HEARTBEAT_SECONDS
+            self._note(session, self._call(session, messages=messages, report=due).report)
 
-    def _listen(self) -> None:
+    def _listen(self, session: _Session) -> None:
         try:
-            while self._still_listening():
-                messages = wire.decode_response(self._call([], listen=True))
-                ends = {m.job for m in messages if isinstance(m, Finished | Failed | Description)}
+            while self._still_listening(session):
+                messages = self._call(session, listen=True).messages
                 with self._changed:
-                    self._heard = time.monotonic()
-                    self._jobs -= ends
-                self._deliver(messages)
+                    if session is not self._session:
+                        return
+                    for message in messages:
+                        if isinstance(message, Closing):
+                            session.jobs.discard(message.job)
+                            self._note(session, message.report if isinstance(message, Result) else None)
+                self._deliver(self, messages)
         except Exception as error:
-            if self._listener is threading.current_thread():
-                self._break(str(error))
+            self._break(session, _cause(error))
 
-    def _still_listening(self) -> bool:
+    def _still_listening(self, session: _Session) -> bool:
         with self._changed:
-            if self._listener is threading.current_thread() and (self._closed or not self._jobs):
-                self._listener = None
-            return self._listener is threading.current_thread()
+            session.listening = bool(session.jobs) and session is self._session
+            return session.listening
 
-    def _break(self, cause: str) -> None:
-        """Fail the open jobs. The next job tries again, with a new listener."""
+    def _call(self, session: _Session, **fields: Any) -> Answer:
+        packets = wire.encode(Call(wire.VERSION, self._token, session.caller, **fields))
+        answers = [self._exchange(session, packet) for packet in packets][-1:]
+        while wire.read_head(answers[-1]).more:
+            answers.append(self._exchange(session, packets[0]))
+        return wire.decode(answers, Answer)
+
+    def _exchange(self, session: _Session, packet: Packet) -> Packet:
         with self._changed:
-            jobs, self._jobs, self._listener = self._jobs, set(), None
-            self._queue.clear()
-        self._deliver([Failed(job, Status.STAGE_UNAVAILABLE, cause) for job in jobs])
+            session.calls[thread := threading.current_thread()] = 0.0
+        answer = self._transport(packet)
+        with self._changed:
+            del session.calls[thread]
+        return answer
+
+    def _note(self, session: _Session, report: Report | None) -> None:
+        with self._changed:
+            if report and self._report and session is self._session and report.serial > self._report.serial:
+                self._report = report
+
+    def _break(self, session: _Session, cause: str) -> None:
+        with self._changed:
+            if self._session in (session, None):
+                self._session, self.cause = None, cause
+            jobs, session.jobs, session.queue = session.jobs, set(), Backlog()
+            self._changed.notify_all()
+        self._deliver(self, [Failed(job, Status.STAGE_UNAVAILABLE, cause) for job in jobs])
+
+
+def _cause(error: Exception) -> str:
+    text = str(error)
+    if "not healthy" in text or "health mutex" in text:
+        return "its process has died or is frozen"
+    if "is not ready" in text or "unknown model" in text:
+        return "it is not loaded"
+    return text.rpartition("503 stage_unavailable: ")[2]

@@ -1,12 +1,15 @@
-"""What a client receives."""
+"""What a client receives of one request."""
 
 import base64
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
+from triton_omni.orchestrator.client import Client, Response
+from triton_omni.orchestrator.ids import INSTANCE
 from triton_omni.orchestrator.request import Request
-from triton_omni.protocol.errors import RequestError
+from triton_omni.protocol.errors import RequestError, Status
 from triton_omni.protocol.messages import (
     Array,
     Audio,
@@ -22,84 +25,131 @@ from triton_omni.protocol.messages import (
     stream_of,
 )
 
-
-@dataclass(frozen=True)
-class Response:
-    event: dict[str, Any]
-    outputs: Mapping[str, bytes] = field(default_factory=dict)  # by modality: UTF-8, float32 or a file
-    final: bool = False
+_EVENT_BYTES = 256  # about what Triton holds for a response beside its content
 
 
-class Client(Protocol):
-    """Neither call blocks. A client gets one final response, or one error, and nothing after it."""
+@dataclass
+class _Kept:
+    """Of one choice."""
 
-    def send(self, response: Response) -> None: ...
-
-    def fail(self, error: RequestError) -> None: ...
+    pieces: dict[str, list[bytes]] = field(default_factory=lambda: defaultdict(list))  # by stream
+    fields: dict[str, Any] = field(default_factory=dict)  # for `done`
+    unsent: str | None = None  # the stream of words that waits for its interval
+    sent_tokens: int = 0
 
 
 class Output:
-    """Passes one choice's data on as events or, without streaming, gathers it for `done`."""
+    """Triton queues responses for a slow client without bound, so all that a request gives has a limit."""
 
-    def __init__(self, client: Client, request_id: str, index: int, request: Request) -> None:
-        self._client, self._request = client, request
-        self._about = {"request_id": request_id, "index": index}
-        self._fields: dict[str, Any] = {}
-        self._pieces: dict[str, list[bytes]] = {}
-        if "text" in request.modalities and not request.stream:
-            self._pieces["text"] = []
-        self.audio_seconds = 0.0
+    def __init__(self, client: Client, request_id: str, request: Request, max_bytes: int) -> None:
+        self.closed = False
+        self._client, self._id, self._max_bytes = client, request_id, max_bytes
+        self._kind, self._options = request.output_kind, request.options
+        self._writes_text = "text" in request.modalities
+        self._choices = [_Kept() for _ in range(request.options.n)]
+        self._left, self._bytes = request.options.n, 0
+        if request.options.acknowledge or request.options.input_open:
+            client.send(
+                Response({"type": "accepted", "request_id": request_id, "index": 0, "instance": INSTANCE})
+            )
 
-    def add(self, data: Data) -> None:
-        if isinstance(data, Audio):
-            self.audio_seconds += data.samples.shape[0] / (data.sample_rate * data.channels)
-        fields, outputs = self._shown(data)
-        if self._request.stream:
-            self._client.send(Response({"type": stream_of(data), **self._about, **fields}, outputs))
-            return
+    def add(self, index: int, data: Data) -> None:
+        kept, stream = self._choices[index], stream_of(data)
+        fields, content = self._shown(data)
+        if self._kind == "final_only":
+            self._count(len(content))
+            if isinstance(data, ToolCall):
+                kept.fields.setdefault("tool_calls", []).append(fields)
+            else:
+                kept.fields |= fields
+                kept.pieces[stream].append(content)
+        elif isinstance(data, Text | Reasoning):
+            if kept.unsent != stream:
+                self._flush(index)
+            kept.pieces[stream].append(content)
+            kept.unsent = stream
+            if self._options.stream_interval <= max(1, data.tokens - kept.sent_tokens):
+                kept.sent_tokens = data.tokens
+                self._flush(index)
+        else:
+            if isinstance(data, ToolCall):
+                self._flush(index)
+            elif isinstance(data, Audio) and self._kind == "cumulative":
+                kept.pieces[stream].append(content)
+                content = b"".join(kept.pieces[stream])
+            self._send(index, stream, fields, content)
+
+    def end(self, index: int, streams: Collection[str]) -> None:
+        """No more of these will come."""
+        if "text" in streams:
+            self._flush(index)
+
+    def done(self, index: int, summary: Mapping[str, Any]) -> None:
+        self._flush(index)
+        kept, self._choices[index] = self._choices[index], _Kept()
+        event, outputs = {"type": "done", "request_id": self._id, "index": index, **summary}, {}
+        if self._kind == "final_only":
+            outputs = {"text": b""} if self._writes_text else {}
+            outputs |= {stream: b"".join(pieces) for stream, pieces in kept.pieces.items()}
+            words = {s: outputs.pop(s).decode() for s in ("transcript", "reasoning") if s in outputs}
+            event |= kept.fields | words
+        self._left -= 1
+        if not self.closed:
+            self._client.send(Response(event, outputs, final=not self._left))
+        self.closed |= not self._left
+
+    def fail(self, error: RequestError) -> None:
+        if not self.closed:
+            self.closed = True
+            self._client.fail(error)
+
+    def _flush(self, index: int) -> None:
+        kept = self._choices[index]
+        if stream := kept.unsent:
+            words = b"".join(kept.pieces[stream])
+            kept.unsent, kept.pieces[stream] = None, [words] if self._kind == "cumulative" else []
+            self._send(index, stream, {}, words)
+
+    def _send(self, index: int, stream: str, fields: dict[str, Any], content: bytes) -> None:
+        self._count(len(content) + _EVENT_BYTES)
+        event, outputs = {"type": stream, "request_id": self._id, "index": index, **fields}, {}
+        if stream in ("transcript", "reasoning"):
+            event["text"] = content.decode()
+        elif content or stream == "text":
+            outputs["image" if stream == "progress" else stream] = content
+        if not self.closed:
+            self._client.send(Response(event, outputs))
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        if self._bytes > self._max_bytes:
+            way_out = "use output_kind delta" if self._kind == "cumulative" else "ask for less"
+            raise RequestError(
+                Status.TOO_LARGE, f"the reply is past the limit of {self._max_bytes} bytes; {way_out}"
+            )
+
+    def _shown(self, data: Data) -> tuple[dict[str, Any], bytes]:
+        """The event's own fields, and its content."""
         match data:
-            case Transcript() | Reasoning():
-                self._fields[stream_of(data)] = self._fields.get(stream_of(data), "") + data.text
+            case Text() | Transcript() | Reasoning():
+                return {}, data.text.encode()
             case ToolCall():
-                self._fields.setdefault("tool_calls", []).append(fields)
-            case _:
-                self._fields |= fields
-        for modality, piece in outputs.items():
-            self._pieces.setdefault(modality, []).append(piece)
-
-    def done(self, summary: Mapping[str, Any], final: bool) -> None:
-        outputs = {modality: b"".join(pieces) for modality, pieces in self._pieces.items()}
-        self._client.send(
-            Response({"type": "done", **self._about, **summary, **self._fields}, outputs, final)
-        )
-
-    def _shown(self, data: Data) -> tuple[dict[str, Any], dict[str, bytes]]:
-        """The event's own fields, and its tensors."""
-        match data:
-            case Text():
-                return {}, {"text": data.text.encode()}
-            case Transcript() | Reasoning():
-                return {"text": data.text}, {}
-            case ToolCall():
-                return {"id": data.id, "name": data.name, "arguments": data.arguments}, {}
+                return {"id": data.id, "name": data.name, "arguments": data.arguments}, b""
             case Audio():
-                form = {"sample_rate": data.sample_rate, "channels": data.channels}
-                return form, {"audio": bytes(data.samples.data)}
+                return {"sample_rate": data.sample_rate, "channels": data.channels}, bytes(data.samples.data)
             case Image():
-                return {"width": data.width, "height": data.height}, {
-                    "image": self._file(data.file, "image/png")
-                }
+                return {"width": data.width, "height": data.height}, self._file(data.file, "image/png")
             case Video():
                 shape = {"width": data.width, "height": data.height, "frames": data.frames, "fps": data.fps}
-                return shape, {"video": self._file(data.file, "video/mp4")}
+                return shape, self._file(data.file, "video/mp4")
             case Latents():
-                return {"shape": data.values.shape}, {"latents": bytes(data.values.data)}
+                return {"shape": data.values.shape}, bytes(data.values.data)
             case Progress():
-                preview = {"image": self._file(data.preview, "image/png")} if data.preview else {}
+                preview = self._file(data.preview, "image/png") if data.preview else b""
                 return {"step": data.step, "steps": data.steps}, preview
         raise TypeError(f"a {type(data).__name__} is not for a client")
 
     def _file(self, file: Array, media_type: str) -> bytes:
-        if self._request.data_urls:
+        if self._options.media_encoding == "data_url":
             return f"data:{media_type};base64,".encode() + base64.b64encode(file.data)
         return bytes(file.data)

@@ -9,7 +9,7 @@ from triton_omni.orchestrator.request import Options, Request
 from triton_omni.pipeline.checks import givers_of
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import invalid
-from triton_omni.protocol.kinds import Catalog
+from triton_omni.protocol.kinds import Catalog, Kind
 from triton_omni.protocol.messages import MODALITIES, Struct
 from triton_omni.protocol.params import convert, unknown
 
@@ -18,9 +18,9 @@ from triton_omni.protocol.params import convert, unknown
 class Task:
     """One stage's part in a request."""
 
+    kind: Kind
     params: dict[str, Any]
     inputs: frozenset[str]  # what it reads of the request
-    takes: frozenset[str]  # what it reads of its source
     wants: frozenset[str] = frozenset()
     source: str | None = None
     companion: str | None = None  # a second prompt, for the stage that it feeds
@@ -44,12 +44,12 @@ class Planner:
 
     def plan(self, request: Request) -> dict[str, Task]:
         """In the pipeline's order. Stages that the modalities do not need are left out."""
-        for name in request.stages:
+        for name in request.options.stages:
             if name not in self._stages:
                 raise invalid(f"sampling_parameters: {unknown('stage', name, self._stages)}")
         params = {name: self._params(name, request) for name in self._stages}
         tasks = {
-            name: Task(_plain(params[name]), self.inputs[name], k.takes) for name, k in self._kinds.items()
+            name: Task(kind, _plain(params[name]), self.inputs[name]) for name, kind in self._kinds.items()
         }
         present = {"text", *(media.modality for media in request.media)}
 
@@ -71,7 +71,7 @@ class Planner:
             tasks[name].wants |= {modality}
             while (source := self._stages[name].source) and can_run(source):
                 tasks[name].source = source
-                tasks[source].wants |= tasks[name].takes
+                tasks[source].wants |= tasks[name].kind.takes
                 if (companion := self._kinds[name].companion(params[name])) is not None:
                     tasks[source].companion = companion
                 name = source
@@ -95,7 +95,7 @@ class Planner:
                     raise invalid(f"sampling_parameters: {key!r} belongs under stages.{owner}")
         for where, asked, also_known in (
             ("sampling_parameters", flat, Options.__struct_fields__),
-            (f"sampling_parameters: stages.{name}", request.stages.get(name, {}), ()),
+            (f"sampling_parameters: stages.{name}", request.options.stages.get(name, {}), ()),
         ):
             params |= {key: value for key, value in asked.items() if value is not None}
             try:

@@ -12,9 +12,12 @@ from triton_omni.orchestrator.received import Received, too_large
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.messages import Media, Struct, Turn
-from triton_omni.protocol.params import convert
+from triton_omni.protocol.params import Count, convert
+from triton_omni.protocol.wire import size_of
 
 MAX_CHOICES = 16
+
+OutputKind = Literal["delta", "cumulative", "final_only"]
 
 
 class Options(Struct, frozen=True):
@@ -24,6 +27,11 @@ class Options(Struct, frozen=True):
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
     media_encoding: Literal["raw", "data_url"] = "raw"
     stream: bool = False
+    output_kind: OutputKind = "delta"
+    stream_interval: Count = 1
+    acknowledge: bool = False
+    input_open: bool = False
+    input_sample_rate: Annotated[int, msgspec.Meta(ge=8000, le=192_000)] | None = None
     exclude_input_in_output: bool = True  # Triton's vLLM clients send it; the prompt is never echoed
     stages: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
 
@@ -34,12 +42,14 @@ class Request:
     media: tuple[Media, ...]
     tools: str | None
     modalities: frozenset[str]
-    stream: bool
+    output_kind: OutputKind
     seed: int
-    choices: int
-    data_urls: bool
+    options: Options
     flat: Mapping[str, Any]  # for the thinker
-    stages: Mapping[str, Mapping[str, Any]]
+
+    @property
+    def size(self) -> int:
+        return self.options.n * size_of((self.turns, self.media, self.tools))
 
 
 def parse_request(received: Received, pipeline: Pipeline) -> Request:
@@ -50,6 +60,8 @@ def parse_request(received: Received, pipeline: Pipeline) -> Request:
         options = convert(own, Options)
     except ValueError as error:
         raise invalid(f"sampling_parameters: {error}") from None
+    if options.input_sample_rate and not options.input_open:
+        raise invalid("sampling_parameters: input_sample_rate is for the pieces that follow `input_open`")
 
     conversation = Conversation(received, pipeline.limits)
     turns, media = conversation.turns, tuple(conversation.media)
@@ -62,15 +74,14 @@ def parse_request(received: Received, pipeline: Pipeline) -> Request:
         turns = [Turn("user", "")] if dictated else []
     if pipeline.system_prompt and turns and turns[0].role != "system":
         turns.insert(0, Turn("system", pipeline.system_prompt))
+    stream = options.stream if received.stream is None else received.stream
     return Request(
         tuple(turns),
         media,
         conversation.tools,
         frozenset(name.decode(errors="replace") for name in received.strings.get("modalities") or [b"text"]),
-        options.stream if received.stream is None else received.stream,
+        options.output_kind if stream else "final_only",
         secrets.randbits(63) if options.seed is None else options.seed % 2**63,
-        options.n,
-        options.media_encoding == "data_url",
+        options,
         keys,
-        options.stages,
     )

@@ -1,72 +1,218 @@
 """All that is under way, and where each message belongs. It has no thread and does no I/O."""
 
+import math
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from triton_omni.orchestrator.control import Survey, check_control, refuse
-from triton_omni.orchestrator.flight import Flight, Replica
-from triton_omni.orchestrator.output import Client
+from triton_omni.orchestrator import control, surveys
+from triton_omni.orchestrator.client import Client, answer, refuse
+from triton_omni.orchestrator.collective import Collective
+from triton_omni.orchestrator.flight import Flight, Planned
+from triton_omni.orchestrator.handlers import Handlers
+from triton_omni.orchestrator.ids import INSTANCE, new_id, was_issued
+from triton_omni.orchestrator.live import LiveInput
 from triton_omni.orchestrator.plan import Planner
 from triton_omni.orchestrator.received import Received
-from triton_omni.orchestrator.request import parse_request
+from triton_omni.orchestrator.replicas import Replica, Replicas
+from triton_omni.orchestrator.request import Request, parse_request
 from triton_omni.pipeline.spec import Pipeline
-from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.errors import RequestError, Status, as_request_error, unavailable
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.messages import FromStage
 
 
 class Router:
-    def __init__(
-        self, pipeline: Pipeline, catalog: Catalog, replicas: Mapping[str, Sequence[Replica]]
-    ) -> None:
-        self._pipeline, self._replicas = pipeline, replicas
-        self._planner = Planner(pipeline, catalog)
+    """`submit` is called by one thread at a time, and parses outside the lock. The rest may come from any."""
+
+    def __init__(self, pipeline: Pipeline, catalog: Catalog, token: str) -> None:
+        self.replicas = Replicas(pipeline.stages)
+        self._pipeline, self._catalog, self._token = pipeline, catalog, token
+        self._planner, self._handlers = Planner(pipeline, catalog), Handlers(pipeline.handlers)
         self._lock = threading.Lock()
-        self._open: dict[str, Flight | Survey] = {}
+        self._flights: dict[str, Flight] = {}
+        self._operations: dict[str, Collective] = {}
+        self._closes_at: float | None = None
+
+    @property
+    def active(self) -> int:
+        return len(self._flights)
+
+    @property
+    def draining(self) -> bool:
+        return self._closes_at is not None
+
+    @property
+    def ready(self) -> bool:
+        return not self.draining and self.replicas.ready
 
     def submit(self, received: Received, client: Client) -> str | None:
-        """The id by which to cancel it, unless it was refused."""
-        is_control = "control" in received.strings
-        work: Flight | Survey
+        """The id by which to cancel it, if it is a request that was admitted."""
+        fields: dict[str, Any] = {}
         try:
-            if is_control:
-                check_control(received)
-                with self._lock:
-                    work = Survey(self._pipeline, self._planner, self._least_loaded(self._replicas), client)
-                    self._open[work.id] = work
+            if "control" not in received.strings:
+                return self._admit(received, client)
+            fields = received.json("control", dict[str, Any], self._pipeline.limits.max_text_bytes + 2**20)
+            self._control(control.parse_control(fields, received, self._token), received, client)
+        except Exception as error:
+            if "control" not in received.strings:
+                client.fail(as_request_error(error))
             else:
-                request = parse_request(received, self._pipeline)
-                tasks = self._planner.plan(request)
-                with self._lock:
-                    work = Flight(request, tasks, self._least_loaded(tasks), client)
-                    self._open[work.id] = work
-        except RequestError as error:
-            refuse(client, error) if is_control else client.fail(error)
-            return None
-        return work.id
+                refuse(
+                    client, as_request_error(error), **{k: fields[k] for k in fields.keys() & {"event_id"}}
+                )
+        return None
 
-    def hear(self, stage: str, messages: Iterable[FromStage]) -> None:
+    def hear(self, stage: str, replica: Replica, messages: Iterable[FromStage]) -> None:
         with self._lock:
             for message in messages:
-                if work := self._open.get(message.job.partition("/")[0]):
-                    work.hear(stage, message)
-                    if work.over:
-                        del self._open[work.id]
+                work_id = message.job.partition("/")[0]
+                if work := self._flights.get(work_id) or self._operations.get(work_id):
+                    work.hear(replica, stage, message)
+                    self._close_if_over(work)
 
-    def cancel(self, work_id: str) -> None:
-        """For a client that has gone: it is told nothing more."""
+    def cancel(self, request_id: str) -> None:
+        """For a client that has gone."""
         with self._lock:
-            if work := self._open.pop(work_id, None):
-                work.abort()
+            if flight := self._flights.get(request_id):
+                flight.fail(unavailable("its client has gone"))
+                self._close_if_over(flight)
 
-    def expire(self) -> None:
+    def drain(self, closes_at: float = math.inf) -> None:
+        """Refuse new requests. Those that still run at that time fail."""
+        self._closes_at = min(closes_at, math.inf if self._closes_at is None else self._closes_at)
+
+    def tick(self) -> None:
         now = time.monotonic()
         with self._lock:
-            for work in [work for work in self._open.values() if now > work.deadline]:
-                self._open.pop(work.id).fail(
-                    RequestError(Status.DEADLINE_EXCEEDED, "the request ran out of time")
-                )
+            works: list[Flight | Collective] = [*self._flights.values(), *self._operations.values()]
+            for work in works:
+                if isinstance(work, Flight) and self._closes_at is not None and now > self._closes_at:
+                    work.fail(unavailable("the server has shut down"))
+                work.tick(now)
+                self._close_if_over(work)
 
-    def _least_loaded(self, stages: Iterable[str]) -> dict[str, Replica]:
-        return {name: min(self._replicas[name], key=lambda replica: replica.load) for name in stages}
+    def _admit(self, received: Received, client: Client) -> str:
+        self._check_room(1, 0)  # before the cost of parsing
+        request = parse_request(received, self._pipeline)
+        live = LiveInput(received, request, self._pipeline) if request.options.input_open else None
+        planned = self._plan(live.draft() if live else request)
+        self._check_room(request.options.n, request.size)
+        limits, request_id = self._pipeline.limits, new_id()
+        with self._lock:
+            for stage in planned[1]:  # so that nothing starts for a request that cannot end well
+                self.replicas.pick(stage)
+            output = self._handlers.output(client, request_id, request, limits.max_output_bytes)
+            flight = self._flights[request_id] = Flight(request_id, request, output, self.replicas, limits)
+            flight.live = live
+            with flight.guard():
+                flight.fed(planned) if live else flight.begin(*planned)
+            self._close_if_over(flight)
+        return request_id
+
+    def _plan(self, request: Request) -> Planned:
+        return request, self._planner.plan(request)
+
+    def _check_room(self, choices: int, size: int) -> None:
+        if self.draining:
+            raise unavailable("the server is shutting down")
+        limits, flights = self._pipeline.limits, list(self._flights.values())
+        if flights and sum(flight.choices for flight in flights) + choices > limits.max_requests:
+            raise _overloaded(f"it runs {limits.max_requests} requests at most")
+        self._check_bytes(flights, size)
+
+    def _check_bytes(self, others: list[Flight], size: int) -> None:
+        most = self._pipeline.limits.max_buffer_bytes
+        if others and sum(flight.size for flight in others) + size > most:
+            raise _overloaded(f"it holds {most} bytes of input at most")
+
+    def _control(self, message: control.Control, received: Received, client: Client) -> None:
+        if isinstance(message, control.StreamingUpdate):
+            self._update(message, received)
+            answer(client, "ok", request_id=message.request_id)
+            return
+        with self._lock:
+            match message:
+                case control.Describe():
+                    described = surveys.description(self._pipeline, self._planner, self.replicas)
+                    answer(client, "description", **described)
+                case control.AbortRequests():
+                    self._abort(message.request_ids, client)
+                case control.Interaction():
+                    if message.request_id not in self._flights and was_issued(message.request_id):
+                        raise RequestError(Status.TOO_LATE, "the request has ended")
+                    self._running(message.request_id).steer(message.prompt, client, message.event_id)
+                case control.Ping():
+                    answer(client, "pong", instance=INSTANCE)
+                case control.AskStatus():
+                    stages = surveys.stage_status(self.replicas, self._operations)
+                    overall = {"ready": self.ready, "draining": self.draining, "active_requests": self.active}
+                    answer(client, "status", **overall, stages=stages)
+                case control.CollectiveRpc():
+                    work = Collective(new_id(), message, self.replicas, self._has_loras, client)
+                    self._operations[work.id] = work
+                    self._close_if_over(work)
+                case control.Shutdown():
+                    answer(client, "ok")
+                    self.drain()
+
+    def _running(self, request_id: str) -> Flight:
+        if flight := self._flights.get(request_id):
+            return flight
+        raise RequestError(Status.UNKNOWN_REQUEST, "that request is not running")
+
+    def _update(self, message: control.StreamingUpdate, piece: Received) -> None:
+        flight = self._running(message.request_id)
+        if (live := flight.live) is None:
+            raise RequestError(Status.TOO_LATE, "that request's input is not open")
+        try:
+            live.add(piece)
+            self._check_bytes(
+                [each for each in list(self._flights.values()) if each is not flight], live.size
+            )
+            request = live.whole() if message.final else live.draft() if live.has_grown else None
+            planned = self._plan(request) if request else None
+        except RequestError as error:  # without this piece, the input would be another
+            with self._lock:
+                flight.fail(error)
+            raise
+        with self._lock, flight.guard():
+            if flight.live:
+                flight.size = live.size
+                flight.begin(*planned) if planned and message.final else flight.fed(planned)
+
+    def _abort(self, request_ids: list[str], client: Client) -> None:
+        flights = {each: self._flights[each] for each in request_ids if each in self._flights}
+        result: Mapping[str, Any] = {
+            "request_ids": list(flights),
+            "unknown": [each for each in request_ids if each not in flights],
+        }
+        left = set(flights)
+
+        def let_go(request_id: str) -> None:
+            left.discard(request_id)
+            if not left:
+                answer(client, "abort_result", **result)
+
+        if not flights:
+            let_go("")
+        for flight in flights.values():
+            flight.when_over.append(let_go)
+            flight.abort()
+            self._close_if_over(flight)
+
+    def _has_loras(self, stage: str) -> bool:
+        return "loras" in self._catalog[self._pipeline.stages[stage].kind].options.__struct_fields__
+
+    def _close_if_over(self, work: Flight | Collective) -> None:
+        if work.over and isinstance(work, Collective):
+            del self._operations[work.id]
+        elif work.over and isinstance(work, Flight):
+            del self._flights[work.id]
+            for told in work.when_over:
+                told(work.id)
+
+
+def _overloaded(cause: str) -> RequestError:
+    return RequestError(Status.OVERLOADED, f"the server is full: {cause}; try again shortly")

@@ -43,6 +43,12 @@ def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
     for modality in MODALITIES:
         if len(givers := givers_of(modality, pipeline, catalog)) > 1:
             raise ValueError(f"{' and '.join(givers)} both give {modality}; a pipeline has one such stage")
+    given = [modality for modality in MODALITIES if givers_of(modality, pipeline, catalog)]
+    for modality, path in pipeline.handlers.items():
+        if modality not in given:
+            raise ValueError(f"handlers: {unknown('modality', modality, given)}")
+        if not re.fullmatch(r"(.+\.py|[\w.]+):\w+", path):
+            raise ValueError(f"handlers: {modality}: write package.module:name, or ./file.py:name")
 
 
 def givers_of(modality: str, pipeline: Pipeline, catalog: Catalog) -> list[str]:

@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from triton_omni.pipeline.checks import check_pipeline
-from triton_omni.pipeline.spec import FORMAT, Pipeline, StageSpec
+from triton_omni.pipeline.spec import FORMAT, Limits, Pipeline, StageSpec
 from triton_omni.protocol.errors import SetupError
-from triton_omni.protocol.kinds import Catalog, InputLimits
+from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.params import NoParams, convert, unknown
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
@@ -51,7 +51,7 @@ def read_pipeline(
             _apply(setting, stages)
         pipeline = convert(document | {"stages": {}, "limits": {}}, Pipeline)
         try:
-            limits = convert(_mapping(document.get("limits", {}), "it", "max_files"), InputLimits)
+            limits = convert(_mapping(document.get("limits", {}), "it", "max_files"), Limits)
         except ValueError as error:
             raise ValueError(f"limits: {error}") from None
         specs = {name: _stage(name, stage, catalog) for name, stage in stages.items()}
@@ -96,7 +96,14 @@ def _with_folder(section: dict[str, Any], base: Path) -> dict[str, Any]:
         section["model"] = _located(section["model"], base)
     if isinstance(section.get("loras"), dict):
         section["loras"] = {name: _located(source, base) for name, source in section["loras"].items()}
+    if isinstance(section.get("handlers"), dict):
+        section["handlers"] = {name: _handler(path, base) for name, path in section["handlers"].items()}
     return section
+
+
+def _handler(path: Any, base: Path) -> Any:
+    module, _, name = str(path).rpartition(":")
+    return f"{_located(module, base)}:{name}" if module.endswith(".py") else path
 
 
 def _located(source: Any, base: Path) -> Any:

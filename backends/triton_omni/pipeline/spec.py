@@ -9,12 +9,23 @@ from msgspec import Meta
 
 from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Struct
+from triton_omni.protocol.params import Count
 
 FORMAT = 1
 
 _Gpu = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 _Model = Annotated[str, Meta(min_length=1)]
+
+
+class Limits(InputLimits, frozen=True):
+    max_requests: Count = 256  # at once; a request counts `n` times
+    max_request_seconds: _Seconds = 1800.0
+    max_input_idle_seconds: _Seconds = 60.0
+    max_step_seconds: _Seconds = 600.0
+    max_buffer_bytes: _Positive = 2**30
+    max_output_bytes: _Positive = 2**29
 
 
 class StageSpec(Struct, frozen=True):
@@ -59,7 +70,8 @@ class Pipeline(Struct, frozen=True):
     name: str = "omni"
     model: _Model | None = None
     system_prompt: str | None = None
-    limits: InputLimits = InputLimits()
+    limits: Limits = Limits()
+    handlers: dict[str, str] = msgspec.field(default_factory=dict)  # by modality
 
     def replicas(self) -> Iterator[Replica]:
         prefix = "" if self.name == "omni" else f"{self.name}_"
@@ -82,7 +94,7 @@ class Pipeline(Struct, frozen=True):
             tuple(gpus),
             spec.options,
             spec.defaults,
-            self.limits,
+            InputLimits(*(getattr(self.limits, key) for key in InputLimits.__struct_fields__)),
             spec.engine,
             spec.engine_args,
         )

@@ -1,11 +1,17 @@
 """The two ways to fail: one request, or the start of a server."""
 
+import logging
+import traceback
 from enum import IntEnum
+
+log = logging.getLogger(__name__)
 
 
 class Status(IntEnum):
     INVALID_REQUEST = 400
     FORBIDDEN = 403
+    UNKNOWN_REQUEST = 404
+    TOO_LATE = 409
     TOO_LARGE = 413
     OVERLOADED = 429
     INTERNAL = 500
@@ -24,6 +30,22 @@ class RequestError(Exception):
 
 def invalid(message: str) -> RequestError:
     return RequestError(Status.INVALID_REQUEST, message)
+
+
+def unavailable(message: str) -> RequestError:
+    return RequestError(Status.STAGE_UNAVAILABLE, message)
+
+
+def out_of_time() -> RequestError:
+    return RequestError(Status.DEADLINE_EXCEEDED, "the request ran out of time")
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """A fault is logged without its text, which may quote a prompt. Only the client reads that."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("%s at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return RequestError(Status.INTERNAL, f"{type(error).__name__}: {error}")
 
 
 def too_long(prompt: int, context: int, at_least: bool = False) -> RequestError:

@@ -62,6 +62,9 @@ class Kind:
     options: type[Struct] = NoParams  # its own keys in a pipeline file
     # From its parameters, a second prompt that the stage that feeds it must encode too.
     companion: Callable[[Any], str | None] = lambda _: None
+    # Those of its inputs that it can start on while a request's input is still arriving.
+    early: frozenset[str] = frozenset()
+    steerable: bool = False  # it takes `Steer`
     open_ended: bool = False  # its model decides which of `inputs` and `gives` it has
 
     def function(self, name: str) -> Any:

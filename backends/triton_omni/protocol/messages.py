@@ -43,10 +43,12 @@ class Text(Message, frozen=True):
 
     text: str
     spoken: bool = True  # if not, it is for the client alone
+    tokens: int = 0  # of the reply so far
 
 
 class Reasoning(Message, frozen=True):
     text: str
+    tokens: int = 0
 
 
 class ToolCall(Message, frozen=True):
@@ -146,6 +148,7 @@ class Media(Struct, frozen=True):
     name: str = "the file"  # in errors, as in "image 2"
     turn: int = -1  # counted from the end
     at: int = 0  # the characters of that turn's text before it
+    partial: bool = False  # in a draft: the recording goes on
 
 
 class Start(Message, frozen=True):
@@ -158,6 +161,7 @@ class Start(Message, frozen=True):
     media: tuple[Media, ...] = ()  # in their order
     companion: str | None = None  # a second prompt, encoded beside the first for the stage that is fed
     tools: str | None = None  # JSON
+    draft: bool = False  # the input is still arriving: fill the caches, and give only a transcript
 
     @property
     def user_text(self) -> str:
@@ -173,8 +177,19 @@ class Abort(Message, frozen=True):
     """Answered by `Finished` once the stage has let go."""
 
 
-class Describe(Message, frozen=True):
-    """Answered by `Description`."""
+class Steer(Message, frozen=True):
+    """A new prompt for a diffusion job. Answered by `Steered`, unless the job ends first."""
+
+    number: int  # a higher one replaces a lower
+    caption: Array  # [tokens, hidden]
+
+
+class Operate(Message, frozen=True):
+    """One of `operations.METHODS`. Answered by `Result` or `Failed`."""
+
+    method: str
+    arguments: dict[str, Any]
+    timeout: float
 
 
 # From a stage to the orchestrator.
@@ -193,6 +208,11 @@ class Failed(Message, frozen=True):
     message: str
 
 
+class Steered(Message, frozen=True):
+    number: int
+    step: int  # the steps that were taken before it
+
+
 class StageInfo(Struct, frozen=True):
     device: str
     dtype: str
@@ -205,9 +225,20 @@ class StageInfo(Struct, frozen=True):
     gives: frozenset[str] | None = None
 
 
-class Description(Message, frozen=True):
+class Report(Struct, frozen=True):
+    """How a replica is."""
+
+    serial: int  # a later one has a higher
+    state: Literal["ready", "paused", "asleep"]
     info: StageInfo
 
 
-ToStage = Start | Data | InputEnd | Abort | Describe
-FromStage = Data | Finished | Failed | Description
+class Result(Message, frozen=True):
+    value: Any
+    report: Report
+
+
+ToStage = Start | Data | InputEnd | Abort | Steer | Operate
+FromStage = Data | Finished | Failed | Steered | Result
+Opening = Start | Operate
+Closing = Finished | Failed | Result

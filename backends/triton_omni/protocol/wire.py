@@ -1,21 +1,28 @@
 """Messages as two byte strings: a msgpack envelope, and a payload that holds their arrays.
 
-The orchestrator calls a stage with a `Call`. A plain one is answered at once and with no message. One
-that listens is answered with all that the stage has made for that caller, as soon as there is any, or
-else with none after a heartbeat's time.
+The orchestrator calls a stage with a `Call`, and gets an `Answer`. A caller's first call says `hello`, and
+the stage forgets a caller that falls silent, with its jobs. A call that listens is answered with all that the
+stage has made for that caller, as soon as there is any, or else with none after a heartbeat's time. Any other
+is answered at once.
 """
 
 import hmac
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from triton_omni.protocol.errors import RequestError, Status, invalid
-from triton_omni.protocol.messages import Array, FromStage, Struct, ToStage
+from triton_omni.protocol.messages import Array, FromStage, Message, Report, Struct, ToStage
 
-VERSION = 1
+VERSION = 2
 HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 7.0
+# Triton grows a model's shared memory to fit the largest tensor, and never shrinks it.
+PACKET_BYTES = 2**21
+
+M = TypeVar("M", bound=Message)
 
 
 class Packet(NamedTuple):
@@ -26,19 +33,66 @@ class Packet(NamedTuple):
 class Call(Struct, frozen=True):
     version: int
     token: str
-    caller: str  # one orchestrator's link, for as long as it lives
+    caller: str
     messages: Sequence[ToStage] = ()
+    hello: bool = False
     listen: bool = False
+    report: bool = False  # asks for one
+    more: bool = False  # the payload is only a leading part of the next call's
 
 
-class _Greeting(msgspec.Struct):
-    """The part of a `Call` that every version shares."""
+class Answer(Struct, frozen=True):
+    messages: Sequence[FromStage] = ()
+    report: Report | None = None
+    more: bool = False
 
-    version: int
-    token: str
+
+class Head(msgspec.Struct):
+    """What is read of a call or an answer before its messages. Every version has the first two."""
+
+    version: int = VERSION
+    token: str = ""
+    caller: str = ""
+    hello: bool = False
+    listen: bool = False
+    more: bool = False
 
 
-def encode(value: Call | Sequence[FromStage]) -> Packet:
+class Backlog(Generic[M]):
+    """Messages that wait to be sent."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[M, int]] = deque()
+        self.bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, message: M) -> None:
+        self._waiting.append((message, size := size_of(message)))
+        self.bytes += size
+
+    def take(self) -> list[M]:
+        """Those that fill about one packet."""
+        taken, before = [], self.bytes
+        while self._waiting and before - self.bytes < PACKET_BYTES:
+            message, size = self._waiting.popleft()
+            taken.append(message)
+            self.bytes -= size
+        return taken
+
+
+def size_of(value: object) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Array):
+        return len(value.data)
+    if isinstance(value, Struct):
+        value = msgspec.structs.astuple(value)
+    return sum(map(size_of, value)) if isinstance(value, tuple) else 8
+
+
+def encode(value: Call | Answer) -> list[Packet]:
     arrays: list[bytes | memoryview] = []
     places: dict[Array, tuple[int, int]] = {}  # a request's choices share its files
     size = 0
@@ -51,28 +105,40 @@ def encode(value: Call | Sequence[FromStage]) -> Packet:
             places[array] = start, size
         return array.dtype, array.shape, *places[array]
 
-    message = msgspec.msgpack.encode(value, enc_hook=place)
-    return Packet(message, b"".join(arrays))
+    message, payload = msgspec.msgpack.encode(value, enc_hook=place), b"".join(arrays)
+    if size <= PACKET_BYTES:
+        return [Packet(message, payload)]
+    leading = msgspec.msgpack.encode(msgspec.structs.replace(value, messages=(), more=True))
+    return [
+        Packet(leading if at + PACKET_BYTES < size else message, payload[at : at + PACKET_BYTES])
+        for at in range(0, size, PACKET_BYTES)
+    ]
 
 
-def decode_call(packet: Packet, token: str) -> Call:
+def read_head(packet: Packet) -> Head:
     try:
-        greeting = msgspec.msgpack.decode(packet.message, type=_Greeting)
-    except msgspec.DecodeError:
-        greeting = _Greeting(VERSION, "")
-    if not greeting.token or not hmac.compare_digest(greeting.token.encode(), token.encode()):
+        return msgspec.msgpack.decode(packet.message, type=Head)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return Head()
+
+
+def check_caller(head: Head, token: str) -> None:
+    if not same_token(head.token, token):
         raise RequestError(Status.FORBIDDEN, "a stage takes only its orchestrator's messages")
-    if greeting.version != VERSION:
-        raise invalid(f"the caller speaks protocol {greeting.version}, and this stage {VERSION}")
-    return _decode(packet, Call)
+    if head.version != VERSION:
+        raise invalid(f"the caller speaks protocol {head.version}, and this stage {VERSION}")
 
 
-def decode_response(packet: Packet) -> list[FromStage]:
-    return _decode(packet, list[FromStage])
+def same_token(given: str, expected: str) -> bool:
+    """An empty one never matches."""
+    return bool(given) and hmac.compare_digest(given.encode(), expected.encode(errors="surrogateescape"))
 
 
-def _decode(packet: Packet, shape: Any) -> Any:
-    payload = memoryview(packet.payload)
+V = TypeVar("V", Call, Answer)
+
+
+def decode(packets: Sequence[Packet], shape: type[V]) -> V:
+    payload = memoryview(b"".join(packet.payload for packet in packets))
 
     def find(_: type, place: Any) -> Array:
         dtype, dimensions, start, end = place
@@ -81,6 +147,6 @@ def _decode(packet: Packet, shape: Any) -> Any:
         return Array(dtype, tuple(dimensions), payload[start:end])
 
     try:
-        return msgspec.msgpack.decode(packet.message, type=shape, dec_hook=find)
+        return msgspec.msgpack.decode(packets[-1].message, type=shape, dec_hook=find)
     except msgspec.DecodeError as error:
         raise invalid(f"not a stage message: {error}") from error

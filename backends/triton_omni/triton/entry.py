@@ -19,15 +19,24 @@ class TritonPythonModel:
         # Stages share cores. By default OpenMP's idle threads spin for milliseconds, and starve the others.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         from triton_omni.triton.status import report, reporting_failure
+        from triton_omni.triton.watch import Watch
 
         name = args["model_name"]
+        if watch := Watch.of_server():
+            os.setpgid(0, 0)  # so that the processes that a stage starts can be ended with it
         with reporting_failure(name):
             self._model = _start(args)
+        if watch:
+            watch.beat(name, 0)
         report(name, "ready")
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self._model.accept(request)
+
+    def is_ready(self) -> bool:
+        """Triton asks from its release 26.03."""
+        return self._model.ready
 
     def finalize(self) -> None:
         if hasattr(self, "_model"):

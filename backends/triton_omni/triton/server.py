@@ -1,18 +1,18 @@
-"""Starting, watching and stopping a Triton process."""
+"""Starting and stopping a Triton process."""
 
-import ctypes
 import errno
-import os
+import json
 import re
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -20,13 +20,14 @@ from queue import Empty, SimpleQueue
 from typing import IO
 
 from triton_omni.protocol.errors import SetupError
+from triton_omni.triton import sweeper
 from triton_omni.triton.binary import Binary
 from triton_omni.triton.status import ModelStatus, read_status
+from triton_omni.triton.watch import Watch
 
-_SHM = Path("/dev/shm")
 _SHM_FOR_A_MODEL = 16 * 2**20
-_GRACE_SECONDS = 5
-_PR_SET_PDEATHSIG = 1
+_EXIT_SECONDS = 3
+_HEADER = "supervisor"
 
 
 @dataclass(frozen=True)
@@ -65,48 +66,62 @@ class Address:
 
 
 class Server:
-    def __init__(self, binary: Binary, repository: Path, models: Sequence[str], address: Address, log: Path):
-        if (free := shutil.disk_usage(_SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
+    """It serves `scratch/models`. Once it has stopped, or this process has died, nothing of it is left."""
+
+    def __init__(self, binary: Binary, scratch: Path, models: Sequence[str], address: Address, log: Path):
+        if (free := shutil.disk_usage(sweeper.SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
             raise SetupError(
-                f"{_SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
+                f"{sweeper.SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
                 "in Docker, pass --shm-size=1g"
             )
-        self.address, self.log = address, log
-        self._models = models
+        self.address, self.log, self.models, self.orchestrator = address, log, models, models[0]
+        self.watch = Watch.create(scratch / "watch")
+        self.shm_prefix = f"triton-omni-{secrets.token_hex(6)}-"
         self._statuses: SimpleQueue[ModelStatus] = SimpleQueue()
         self._errors: deque[str] = deque(maxlen=1)
-        self._shm_prefix = f"triton-omni-{secrets.token_hex(6)}-"
-        # No client may use these. The secret is thrown away, and is no token: it shows in argv.
-        closed = f"model-repository,shared-memory,logging,trace:closed={secrets.token_hex(16)}"
+        self._secret = secrets.token_hex(16)  # it shows in argv, so it is none of the tokens
         command = [
             *binary.command,
-            f"--model-repository={repository}",
+            f"--model-repository={scratch / 'models'}",
+            "--model-control-mode=explicit",
+            "--load-model=*",
             "--disable-auto-complete-config",
             f"--model-load-thread-count={len(models)}",
-            f"--exit-timeout-secs={_GRACE_SECONDS}",
-            f"--backend-config=python,shm-region-prefix-name={self._shm_prefix}",
+            f"--exit-timeout-secs={_EXIT_SECONDS}",
+            f"--backend-config=python,shm-region-prefix-name={self.shm_prefix}",
             f"--backend-config=python,shm-default-byte-size={_SHM_FOR_A_MODEL}",
-            f"--backend-config=python,thread-pool-size={max(32, 4 * len(models))}",
-            f"--http-restricted-api={closed}",
-            f"--grpc-restricted-protocol={closed}",
+            # Two for each link. A stage that dies in a call keeps that call's thread for good.
+            f"--backend-config=python,thread-pool-size={64 + 2 * len(models)}",
+            *(
+                f"--{flag}={apis}"
+                for flag in ("http-restricted-api", "grpc-restricted-protocol")
+                for apis in (
+                    f"model-repository:{_HEADER}={self._secret}",
+                    f"shared-memory,logging,trace:closed={secrets.token_hex(16)}",
+                )
+            ),
             *(f"--{name}-address={address.host}" for name in address.ports),
             *(f"--{name}-port={port}" for name, port in address.ports.items()),
         ]
-        prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             command,
-            env=binary.environment,
+            env=binary.environment | self.watch.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is for us, and the group holds the stubs too
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+            start_new_session=True,  # Ctrl-C is for us, and the session holds the stubs too
+        )
+        self.pid = self._process.pid
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-IS", sweeper.__file__, str(self.pid), self.shm_prefix, str(scratch)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
         )
         self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
         self._reader.start()
 
     def wait_until_ready(self, on_loaded: Callable[[str], None]) -> None:
-        loading = set(self._models)
+        loading = set(self.models)
         while loading or not self._answers():
             try:
                 status = self._statuses.get(timeout=0.05)
@@ -119,33 +134,40 @@ class Server:
             loading.discard(status.model)
             on_loaded(status.model)
 
-    def wait(self) -> None:
-        """Until Triton ends by itself, which is a fault."""
-        self._process.wait()
-        raise self._stopped("unexpectedly")
+    def check_running(self) -> None:
+        if self._process.poll() is not None:
+            raise self._stopped("unexpectedly")
+
+    def change(self, model: str, action: str) -> str | None:
+        """`load` or `unload` it, and wait for that. Gives the cause of a failure."""
+        try:
+            status, body = self._http("POST", f"/v2/repository/models/{model}/{action}", None)
+            return None if status == 200 else _explain(json.loads(body)["error"].partition("\n")[0])
+        except (OSError, HTTPException, ValueError) as error:
+            return str(error)
 
     def stop(self, at_once: bool = False) -> None:
         try:
             if not at_once:
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_GRACE_SECONDS + 5)
+                    self._process.wait(_EXIT_SECONDS + 2)
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            for region in _SHM.glob(f"{self._shm_prefix}*"):  # first, since another signal may cut this short
-                region.unlink(missing_ok=True)
+            self._sweeper.communicate()
+            self._process.kill()
             self._process.wait()
 
     def _answers(self) -> bool:
-        connection = HTTPConnection(self.address.host, self.address.http_port, timeout=2)
         try:
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == 200
+            return self._http("GET", "/v2/health/ready", 2)[0] == 200
         except (OSError, HTTPException):
             return False
-        finally:
-            connection.close()
+
+    def _http(self, method: str, path: str, timeout: float | None) -> tuple[int, bytes]:
+        with closing(HTTPConnection(self.address.host, self.address.http_port, timeout)) as connection:
+            connection.request(method, path, headers={_HEADER: self._secret})
+            response = connection.getresponse()
+            return response.status, response.read()
 
     def _read(self, output: IO[bytes]) -> None:
         with output, self.log.open("wb", buffering=0) as log:

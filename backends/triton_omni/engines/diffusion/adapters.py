@@ -1,6 +1,9 @@
-"""LoRA adapters: all are loaded at the start, and a batch switches on the ones that it asked for."""
+"""LoRA adapters: all are loaded beforehand, and a batch switches on the ones that it asked for."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from triton_omni.engines.hub import fetch_adapter
@@ -13,20 +16,46 @@ class Adapters:
     def __init__(self, pipeline: Any, sources: Mapping[str, str]) -> None:
         self._pipeline = pipeline
         # PEFT makes a name part of its modules' paths, where a dot, or a name like "weight", breaks it.
-        self._names = {name: f"adapter{number}" for number, name in enumerate(sources)}
+        self._names: dict[str, str] = {}
+        self._numbers = count()
         self.active: Sequence[Lora] = ()
-        if sources and not hasattr(pipeline, "load_lora_weights"):
-            raise SetupError(f"loras: a {type(pipeline).__name__} takes none")
         for name, source in sources.items():
-            file = fetch_adapter(source)
-            try:
-                pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=self._names[name])
-                if not any(self._names[name] in each for each in pipeline.get_list_adapters().values()):
-                    raise ValueError("none of its tensors is for this model")
-            except Exception as error:
-                raise SetupError(f"loras: {name} does not fit ({' '.join(str(error).split())})") from error
-        if sources:
-            pipeline.disable_lora()
+            self.add(name, source)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    def add(self, name: str, source: str) -> None:
+        pipeline, own = self._pipeline, f"adapter{next(self._numbers)}"
+        if not hasattr(pipeline, "load_lora_weights"):
+            raise SetupError(f"loras: a {type(pipeline).__name__} takes none")
+        if name in self._names:
+            raise SetupError(f"loras: {name} is there already; remove it first")
+        # The file names of Triton's stub are ASCII, with the rest escaped.
+        file = fetch_adapter(os.fsdecode(source.encode(errors="surrogateescape")))
+        try:
+            pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=own)
+            if not any(own in each for each in pipeline.get_list_adapters().values()):
+                raise ValueError("none of its tensors is for this model")
+        except Exception as error:
+            with suppress(Exception):  # some of it may have gone in
+                pipeline.delete_adapters(own)
+            raise SetupError(f"loras: {name} does not fit ({' '.join(str(error).split())})") from error
+        else:
+            self._names[name] = own
+        finally:
+            self._switch_off()
+
+    def remove(self, name: str) -> None:
+        self.check([Lora(name)])
+        self._pipeline.delete_adapters(self._names.pop(name))
+        self._switch_off()
+
+    def _switch_off(self) -> None:
+        if self._names:
+            self._pipeline.disable_lora()
+        self.active = ()
 
     def check(self, loras: Sequence[Lora]) -> None:
         for lora in loras:

@@ -105,6 +105,8 @@ class FlowModel:
         scheduler = self._scheduler(size, steps)
         latents = family.noise(size, generator)
         for step, time in enumerate(scheduler.timesteps, 1):
+            if (new := order.steer(step - 1)) is not None:
+                captions[0] = self._place.put(new)
             outputs = yield Turn([family.call(latents, time, caption, size) for caption in captions], size)
             velocity = family.velocity([output[0] for output in outputs], scale)
             latents = scheduler.step(velocity, time, latents, generator=generator, return_dict=False)[0]

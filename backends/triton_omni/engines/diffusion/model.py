@@ -38,6 +38,8 @@ class Order:
     captions: list[Tensor] = field(default_factory=list)  # [tokens, hidden]: the prompt's, then any negative
     # Told each step that is done, the number of steps, and perhaps a preview.
     report: Callable[[int, int, Image | None], None] = lambda *_: None
+    # Asked before each step, with the number that are done, for a caption to replace the prompt's.
+    steer: Callable[[int], Tensor | None] = lambda _: None
     trial: bool = False  # for warming up: a size is then a wish, not a demand
 
     def previews(self, step: int, steps: int) -> bool:

@@ -117,6 +117,10 @@ class Parts:
         if self._budget:
             self._budget.trim()
 
+    def close(self) -> None:
+        if self._followers:
+            self._followers.close()
+
     def _compile(self) -> None:
         """One block is compiled, for any size and batch, and serves all that are like it."""
         compiled = False

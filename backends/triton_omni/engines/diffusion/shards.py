@@ -23,7 +23,7 @@ from torch.nn import Module, ModuleList
 from triton_omni.engines.diffusion.channel import Channel
 from triton_omni.engines.diffusion.model import Call, Output
 from triton_omni.protocol.diffusion import Lora
-from triton_omni.protocol.errors import RequestError, SetupError, Status
+from triton_omni.protocol.errors import SetupError, unavailable
 
 _PATIENCE = timedelta(minutes=5)  # for one gather; the first may wait for a compiler
 
@@ -127,12 +127,19 @@ class Followers:
                 answers = [own.forward(calls[0]), *(channel.receive() for channel in self._channels)]
             except Exception as error:  # the ranks are now at different gathers, and cannot meet again
                 self._broken = f"{type(error).__name__}: {error}"
-                for process in self._processes:
-                    process.kill()
-                    process.wait()
+                self._end_processes()
             else:
                 return [_output(answer) for answer in answers[: len(calls)]]
-        raise RequestError(Status.STAGE_UNAVAILABLE, f"a shard failed ({self._broken}); restart the server")
+        raise unavailable(f"a shard failed ({self._broken})")
+
+    def close(self) -> None:
+        self._end_processes()
+        distributed.destroy_process_group()
+
+    def _end_processes(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.wait()
 
 
 def _output(answer: Output | Exception | str) -> Output:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from triton_omni.engines.arrays import to_tensor
+from triton_omni.engines.diffusion.adapters import Adapters
 from triton_omni.engines.diffusion.delivery import Delivery
 from triton_omni.engines.diffusion.model import Model, Order, Output, Plan, Run, Turn
 from triton_omni.engines.diffusion.parts import Parts
 from triton_omni.engines.diffusion.warmup import warm_up
 from triton_omni.engines.stage import Job
 from triton_omni.protocol.diffusion import DiffusionParams
-from triton_omni.protocol.messages import Data, InputEnd, Span, Text
+from triton_omni.protocol.errors import RequestError, Status, invalid
+from triton_omni.protocol.messages import Data, InputEnd, Span, StageInfo, Steer, Steered, Text
 from triton_omni.protocol.spans import SpanBuffer
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,9 @@ class _Work:
         self.cache_state: dict[int, Any] = {}
         self.pixels = self.steps_left = 1
         self.since = 0.0
-        order.report = self._report
+        self.steering: Steer | None = None
+        self.steered = 0  # the number of the last
+        order.report, order.steer = self._report, self._steer
 
     @property
     def key(self) -> Hashable:
@@ -46,6 +50,13 @@ class _Work:
     def _report(self, step: int, steps: int, preview: Any) -> None:
         self.steps_left = max(1, steps - step)
         self.delivery.progress(step, steps, preview)
+
+    def _steer(self, step: int) -> Tensor | None:
+        if (message := self.steering) is None:
+            return None
+        self.steering = None
+        self.job.emit(Steered(self.job.id, message.number, step))
+        return to_tensor(message.caption)
 
 
 class Diffusion:
@@ -56,8 +67,7 @@ class Diffusion:
         warm_up(parts, model, defaults)
         self._planners, self._encoders = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._jobs: dict[str, _Work] = {}
-        limits = model.info.limits | {"max_batch_size": parts.max_batch}
-        self.info = msgspec.structs.replace(model.info, adapters=tuple(parts.options.loras), limits=limits)
+        self.info = self._info()
 
     def add(self, job: Job) -> None:
         params, start = job.params(self._params), job.start
@@ -80,6 +90,10 @@ class Diffusion:
         elif not work.spans:  # the reply that is its prompt has ended
             work.planning = self._planners.submit(self._model.plan, work.order)
 
+    def steer(self, job: Job, message: Steer) -> None:
+        if message.number > (work := self._jobs[job.id]).steered:
+            work.steering, work.steered = message, message.number
+
     def remove(self, job: Job) -> None:
         if (work := self._jobs.pop(job.id, None)) and work.planning:
             work.planning.cancel()
@@ -101,6 +115,33 @@ class Diffusion:
             return bool(pending) or any(work.turn for work in self._open())
         self._attend()
         return True
+
+    def add_lora(self, name: str, source: str) -> None:
+        self._changeable_adapters().add(name, source)
+        self.info = self._info()
+
+    def remove_lora(self, name: str) -> None:
+        if any(lora.name == name for work in self._open() for lora in work.order.params.loras):
+            raise RequestError(Status.TOO_LATE, f"a running request uses {name}; try again once it has ended")
+        self._changeable_adapters().remove(name)
+        self.info = self._info()
+
+    def list_loras(self) -> list[str]:
+        return self._parts.adapters.names
+
+    def close(self) -> None:
+        for pool in (self._planners, self._encoders):
+            pool.shutdown(cancel_futures=True)
+        self._parts.close()
+
+    def _changeable_adapters(self) -> Adapters:
+        if self._parts.options.offload != "none":
+            raise invalid("offloaded weights are laid out at the start; list adapters in the pipeline file")
+        return self._parts.adapters
+
+    def _info(self) -> StageInfo:
+        limits = self._model.info.limits | {"max_batch_size": self._parts.max_batch}
+        return msgspec.structs.replace(self._model.info, adapters=tuple(self.list_loras()), limits=limits)
 
     def _open(self) -> list[_Work]:
         return [work for work in self._jobs.values() if not work.job.ended]

@@ -94,6 +94,14 @@ class Captioner:
             self._cached_bytes -= len(self._cache.popitem(last=False)[1].data)
         return True
 
+    def reset_caches(self) -> None:
+        self._cache.clear()
+        self._cached_bytes = 0
+        self._chat.reset_caches() if self._chat else self._engine.reset_cache()
+
+    def close(self) -> None:
+        (self._chat or self._engine).close()
+
     def _ids(self, name: str, text: str) -> Ids:
         if len(text) > _CHARACTERS_IN_A_TOKEN * (most := self._recipe.max_rows):
             raise invalid(f"{name} has {len(text)} characters, and the image model reads {most} tokens")

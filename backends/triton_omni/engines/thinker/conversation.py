@@ -32,7 +32,7 @@ def conversation_of(start: Start, params: ThinkerParams, heard: Sequence[Heard] 
         _message(turn, [each for each in files if each.turn == number])
         for number, turn in enumerate(start.turns, -len(start.turns))
     ]
-    if heard and not messages[-1]["content"] and messages[-1]["role"] == "user":
+    if heard and not start.draft and not messages[-1]["content"] and messages[-1]["role"] == "user":
         raise invalid("no speech was heard in the audio")
     tools = json.loads(start.tools) if start.tools else None
     opening = _forced_call(params.tool_choice, tools or [])

@@ -67,5 +67,9 @@ class Engine(Protocol):
     def step(self) -> list[Advance]:
         """Empty only when there is nothing to do. A generation's first `Advance` says that it has begun."""
 
+    def reset_cache(self) -> None: ...
+
+    def close(self) -> None: ...
+
     def states(self, prompts: list[list[int]]) -> list[Tensor]:
         """The tapped states of whole prompts, at once."""

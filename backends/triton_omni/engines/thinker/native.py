@@ -103,6 +103,9 @@ class NativeEngine:
         if self.max_batch_size:
             self._decoder.reset_cache()
 
+    def close(self) -> None:
+        """All that it holds goes with it."""
+
     def states(self, prompts: list[list[int]]) -> list[Tensor]:
         """In one pass, one after another and without padding."""
         model, sizes = self._model.transformer, [len(ids) for ids in prompts]

@@ -48,6 +48,13 @@ class Prompter:
         done.set_result(self._open(conversation, check, *_tokens(conversation, self._tokenizer)))
         return done
 
+    def forget_files(self) -> None:
+        with self._lock:
+            self._blocks.clear()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
     def _open_apart(self, conversation: Conversation, check: Check) -> Opened:
         with self._tokenizing:
             tokens = _tokens(conversation, self._pools_tokenizer)

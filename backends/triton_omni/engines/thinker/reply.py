@@ -184,9 +184,9 @@ class Reply:
             self._called = True
             job.emit(ToolCall(job.id, f"call_{secrets.token_hex(12)}", *call))
         elif piece.kind == "reasoning":
-            job.emit(Reasoning(job.id, piece.text))
+            job.emit(Reasoning(job.id, piece.text, job.completion_tokens))
         elif "text" in self._wants:
-            job.emit(Text(job.id, piece.text, spoken=piece.kind == "answer"))
+            job.emit(Text(job.id, piece.text, piece.kind == "answer", job.completion_tokens))
 
     def _choose_spoken(self) -> None:
         ends = self._text.ends

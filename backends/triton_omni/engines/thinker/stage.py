@@ -4,6 +4,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.prefix import Chain
 from triton_omni.engines.stage import Job
@@ -61,6 +63,9 @@ class Thinker:
         self.info = StageInfo(engine.device, engine.dtype, limits=limits | (senses.shown if senses else {}))
 
     def add(self, job: Job) -> None:
+        if job.start.draft:  # one token takes the prompt through the caches
+            params = job.start.params | {"max_tokens": 1, "min_tokens": 0}
+            job.start = replace(job.start, params=params, wants=job.start.wants - {"transcript"})
         if not job.start.fed:
             self._open(job, ())
 
@@ -93,6 +98,15 @@ class Thinker:
         wait(opening, timeout=0.002, return_when=FIRST_COMPLETED)
         return bool(opening)
 
+    def reset_caches(self) -> None:
+        self._engine.reset_cache()
+        self._writer.states.clear()
+        self._prompter.forget_files()
+
+    def close(self) -> None:
+        self._prompter.close()
+        self._engine.close()
+
     def _open(self, job: Job, heard: tuple[Heard, ...]) -> None:
         work = self._jobs[job.id] = _Work(job)
         if job.start.wants - {"transcript", "progress"}:
@@ -101,6 +115,7 @@ class Thinker:
             )
         if "transcript" in job.start.wants:
             work.opening_dictation = self._prompter.submit(dictation_of(job.start), job.check)
+        self._settle(work)
 
     def _attend(self, work: _Work) -> bool:
         """What needs no engine. False if there was nothing."""

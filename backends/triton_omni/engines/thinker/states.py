@@ -17,6 +17,9 @@ class StateCache:
     def get(self, name: bytes) -> Tensor | None:
         return self._pages.get(name)
 
+    def clear(self) -> None:
+        self._pages.clear()
+
     def put(self, name: bytes, rows: Tensor) -> None:
         if name not in self._pages:
             self._pages[name] = rows.clone()

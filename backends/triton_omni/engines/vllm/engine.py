@@ -4,6 +4,7 @@ from itertools import count
 
 import torch
 from torch import Tensor
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor import Executor
@@ -15,7 +16,7 @@ from triton_omni.engines.thinker.prompt import Feature, Prompt
 from triton_omni.engines.vllm.requests import input_of, parameters_of
 from triton_omni.engines.vllm.scheduler import TapScheduler
 from triton_omni.engines.vllm.settings import configure
-from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.errors import as_request_error, invalid, unavailable
 from triton_omni.protocol.kinds import StageConfig
 
 
@@ -88,6 +89,15 @@ class VllmEngine:
                 self.remove(generation)
         return [torch.cat(parts) for parts in rows.values()]
 
+    def reset_cache(self) -> None:
+        # Running requests hold blocks of the cache, so vLLM computes them again.
+        self._llm.reset_prefix_cache(reset_running_requests=True)
+        self._llm.reset_encoder_cache()
+
+    def close(self) -> None:
+        self._llm.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
     def _submit(self, generation: Generation) -> None:
         name = str(next(self._numbers))
         parameters = parameters_of(generation, name, self._stop_tokens, self._vocabulary)
@@ -99,7 +109,10 @@ class VllmEngine:
         del self._names[self._running.pop(name)], self._scheduler.held[name]
 
     def _run(self) -> list[Advance]:
-        outputs = self._llm.step()
+        try:
+            outputs = self._llm.step()
+        except Exception as fault:  # its scheduler is now a step ahead of its workers, for good
+            raise unavailable(f"vLLM failed ({as_request_error(fault).message})") from fault
         tapped, self._scheduler.tapped = self._scheduler.tapped, []
         made = [Advance(self._running[name], start, states) for name, start, states in tapped]
         for output in outputs:

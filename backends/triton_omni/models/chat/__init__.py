@@ -10,5 +10,6 @@ KINDS = {
         gives=frozenset({"text"}),
         takes=frozenset({"transcript"}),
         inputs=frozenset({"text"}),
+        early=frozenset({"text"}),
     ),
 }

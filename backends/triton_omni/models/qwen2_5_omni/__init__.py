@@ -16,6 +16,7 @@ KINDS = {
         gives=_READ_BY_TALKER | {"text", "transcript"},
         takes=frozenset({"transcript"}),
         inputs=frozenset({"text", "audio", "image", "video"}),
+        early=frozenset({"text"}),
         options=OmniThinkerOptions,
     ),
     "talker": Kind(

@@ -14,6 +14,7 @@ KINDS = {
         gives=_READ_BY_TALKER | {"text", "transcript", "prompt.hidden", "reply.hidden"},
         takes=frozenset({"transcript"}),
         inputs=frozenset({"text", "audio", "image", "video"}),
+        early=frozenset({"text"}),
         options=OmniThinkerOptions,
     ),
     "talker": Kind(

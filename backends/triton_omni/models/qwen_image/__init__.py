@@ -26,5 +26,6 @@ KINDS = {
         trained_with="qwen_image.thinker",
         options=DiffusionOptions,
         companion=negative_prompt,
+        steerable=True,
     ),
 }

@@ -14,5 +14,6 @@ KINDS: dict[str, Kind] = {
         params=ListenerParams,
         gives=frozenset({"transcript"}),
         inputs=frozenset({"audio"}),
+        early=frozenset({"audio"}),
     )
 }

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import OrderedDict, deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
@@ -13,21 +13,24 @@ from triton_omni.models.whisper.recognizer import Recognizer, Window
 from triton_omni.models.whisper.windows import windows
 from triton_omni.protocol.messages import Data, Heard, InputEnd, StageInfo, Transcript
 
-_REMEMBERED = 4096  # files, so that a conversation's earlier turns are not heard again
+# Files, so that a conversation's earlier turns are not heard again; and windows, for a live recording.
+_REMEMBERED = 4096
 
-_Key = tuple[bytes, int | None]  # a file's hash, and its language
-_Decoded = tuple[list[_Key], dict[_Key, str], list[tuple[_Key, Window]]]
+_Key = tuple[bytes, int | None]  # the hash of a file or of a window, and its language
+
+
+@dataclass
+class _Decoded:
+    files: list[tuple[_Key, list[_Key]]] = field(default_factory=list)  # each with its parts
+    texts: dict[_Key, str] = field(default_factory=dict)  # of the parts that have been heard
+    windows: dict[_Key, Window] = field(default_factory=dict)  # that are in no batch yet
 
 
 @dataclass
 class _Hearing:
     job: Job
-    decoding: Future["_Decoded"] | None
-    keys: list[_Key] = field(default_factory=list)  # of each file
-    known: dict[_Key, str] = field(default_factory=dict)  # the words of those that were heard before
-    windows: deque[Window] = field(default_factory=deque)  # that are in no batch yet
-    files: list[_Key] = field(default_factory=list)  # of each window
-    texts: list[str] = field(default_factory=list)
+    decoding: Future[_Decoded] | None
+    decoded: _Decoded = field(default_factory=_Decoded)
 
 
 class Listener:
@@ -37,7 +40,7 @@ class Listener:
         self._heard: OrderedDict[_Key, str] = OrderedDict()  # the least recently used first
         self._pool = ThreadPoolExecutor(4)
         self._hearings: dict[str, _Hearing] = {}
-        self._batch: list[_Hearing] = []  # the owner of each window that is being transcribed
+        self._batch: list[tuple[_Hearing, _Key]] = []  # the windows that are being transcribed
         self._steps: Generator[None, None, list[str]] | None = None
         placement = recognizer.placement
         self.info = StageInfo(str(placement.device), placement.dtype_name)
@@ -54,11 +57,12 @@ class Listener:
         for hearing in self._hearings.values():
             if hearing.decoding and hearing.decoding.done():
                 with hearing.job.guard():
-                    self._take_windows(hearing, *hearing.decoding.result())
+                    hearing.decoded, hearing.decoding = hearing.decoding.result(), None
+                    self._finish_if_heard(hearing)
         live = [hearing for hearing in self._hearings.values() if not hearing.job.ended]
-        if all(hearing.job.ended for hearing in self._batch):
+        if all(hearing.job.ended for hearing, _ in self._batch):
             self._batch, self._steps = [], None
-        if self._steps or any(hearing.windows for hearing in live):
+        if self._steps or any(hearing.decoded.windows for hearing in live):
             self._steps = self._steps or self._recognizer.transcribe(self._fill_batch(live))
             self._advance(self._steps)
         else:
@@ -71,27 +75,46 @@ class Listener:
         if (hearing := self._hearings.pop(job.id, None)) and hearing.decoding:
             hearing.decoding.cancel()
 
+    def reset_caches(self) -> None:
+        self._heard.clear()
+
     def _decode(self, job: Job, language: int | None) -> _Decoded:
         rate, most = self._recognizer.sample_rate, self._recognizer.window_samples
         keys = [(hashlib.sha256(each.file.data).digest(), language) for each in job.start.media]
-        known = {key: text for key in keys if (text := self._heard.get(key)) is not None}
-        new = {key: each for key, each in zip(keys, job.start.media, strict=True) if key not in known}
+        decoded = _Decoded(texts=self._known(keys))
+        new = {key: each for key, each in zip(keys, job.start.media, strict=True) if key not in decoded.texts}
         recordings = audio.decode(
             {each.name: each.file.data for each in new.values()}, rate, self._max_seconds
         )
-        cut = [(key, windows(recording, rate, most)) for key, recording in zip(new, recordings, strict=True)]
-        return keys, known, [(key, Window(samples, language)) for key, pieces in cut for samples in pieces]
+        parts: dict[_Key, list[_Key]] = {key: [] for key in new}
+        for (key, media), recording in zip(new.items(), recordings, strict=True):
+            for samples in windows(recording, rate, most, media.partial):
+                parts[key].append(part := (hashlib.sha256(b"window" + samples.tobytes()).digest(), language))
+                decoded.windows[part] = Window(samples, language)
+        decoded.texts |= self._known(decoded.windows)
+        decoded.windows = {part: each for part, each in decoded.windows.items() if part not in decoded.texts}
+        decoded.files = [(key, parts.get(key, [key])) for key in keys]
+        return decoded
+
+    def _known(self, keys: Iterable[_Key]) -> dict[_Key, str]:
+        return {key: text for key in keys if (text := self._heard.get(key)) is not None}
+
+    def _remember(self, key: _Key, text: str) -> None:
+        self._heard[key] = text
+        self._heard.move_to_end(key)
+        if len(self._heard) > _REMEMBERED:
+            self._heard.popitem(last=False)
 
     def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
         """Jobs take turns, those with the least heard first, so a long recording holds up no short one."""
         batch: list[Window] = []
-        turns = deque(sorted(live, key=lambda hearing: len(hearing.texts)))
+        turns = deque(sorted(live, key=lambda hearing: len(hearing.decoded.texts)))
         while turns and len(batch) < self._max_batch_size:
             hearing = turns.popleft()
-            if hearing.windows:
+            if part := next(iter(hearing.decoded.windows), None):
                 hearing.job.begin()
-                batch.append(hearing.windows.popleft())
-                self._batch.append(hearing)
+                batch.append(hearing.decoded.windows.pop(part))
+                self._batch.append((hearing, part))
                 turns.append(hearing)
         return batch
 
@@ -100,36 +123,26 @@ class Listener:
             next(steps)
             return
         except StopIteration as result:
-            for hearing, text in zip(self._batch, result.value, strict=True):
-                hearing.texts.append(text)
-            for hearing in self._batch:
+            for (hearing, part), text in zip(self._batch, result.value, strict=True):
+                hearing.decoded.texts[part] = text
+                self._remember(part, text)
+            for hearing, _ in self._batch:
                 self._finish_if_heard(hearing)
         except Exception as error:
             # Windows are all alike to the model, so a failure here is no single job's.
-            for hearing in self._batch:
+            for hearing, _ in self._batch:
                 hearing.job.fail(error)
         self._batch, self._steps = [], None
 
-    def _take_windows(
-        self, hearing: _Hearing, keys: list[_Key], known: dict[_Key, str], new: list[tuple[_Key, Window]]
-    ) -> None:
-        hearing.decoding, hearing.keys, hearing.known = None, keys, known
-        hearing.files = [key for key, _ in new]
-        hearing.windows.extend(window for _, window in new)
-        self._finish_if_heard(hearing)
-
     def _finish_if_heard(self, hearing: _Hearing) -> None:
-        job, files = hearing.job, []
-        if hearing.windows or job.ended:
+        job, decoded, files = hearing.job, hearing.decoded, []
+        if decoded.windows or job.ended:
             return
-        texts = list(zip(hearing.files, hearing.texts, strict=True))
-        for key, media in zip(hearing.keys, job.start.media, strict=True):
-            words = hearing.known.get(key) or " ".join(text for file, text in texts if file == key and text)
+        for (key, parts), media in zip(decoded.files, job.start.media, strict=True):
+            words = " ".join(filter(None, (decoded.texts[part] for part in parts)))
             files.append(Heard(media.turn, media.at, words))
-            self._heard[key] = words
-            self._heard.move_to_end(key)
-        while len(self._heard) > _REMEMBERED:
-            self._heard.popitem(last=False)
+            if not media.partial:
+                self._remember(key, words)
         if "transcript" in job.start.wants:
             job.emit(
                 Transcript(job.id, " ".join(f.text for f in files if f.turn == -1 and f.text), tuple(files))

@@ -10,10 +10,13 @@ _SILENCE = 3e-4  # root mean square: -70 dB, below any speech that a microphone 
 _BLOCK_SECONDS = 0.2  # longer than the gaps inside a word
 
 
-def windows(samples: Samples, rate: int, most: int) -> Iterator[Samples]:
-    """Windows of at most `most` samples that end in pauses. Silent ones are left out."""
+def windows(samples: Samples, rate: int, most: int, partial: bool = False) -> Iterator[Samples]:
+    """Windows of at most `most` samples that end in pauses. Silent ones are left out.
+
+    Of a `partial` recording, only those that no later sample can change.
+    """
     block = int(_BLOCK_SECONDS * rate)
-    while len(samples):
+    while len(samples) > (most + most // 6 if partial else 0):
         end = len(samples)
         if end > most:
             # Neither side gets a mere scrap, in which Whisper would mistake the language.

@@ -26,5 +26,6 @@ KINDS = {
         trained_with="z_image.thinker",
         options=DiffusionOptions,
         companion=negative_prompt,
+        steerable=True,
     ),
 }

@@ -1,0 +1,152 @@
+"""A replica's end of the stage protocol, over any transport: who calls it, and what waits for each."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from triton_omni.engines.stage import Stage
+from triton_omni.engines.worker import Worker
+from triton_omni.protocol import wire
+from triton_omni.protocol.errors import unavailable
+from triton_omni.protocol.messages import Abort, Closing, FromStage, Opening
+from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
+
+_TICK_SECONDS = 0.25
+_MOST_WAITING = 2**26  # bytes for one caller. Past them, the stage makes no more
+
+Respond = Callable[[Packet], None]
+
+(_NOTHING,) = wire.encode(Answer())
+
+
+@dataclass
+class _Caller:
+    called_at: float
+    jobs: set[str] = field(default_factory=set)
+    arriving: list[Packet] = field(default_factory=list)  # the leading parts of a call
+    waiting: Backlog[FromStage] = field(default_factory=Backlog)
+    leaving: deque[Packet] = field(default_factory=deque)  # the rest of an answer
+    listener: Respond | None = None
+    heartbeat_at: float = 0.0
+
+
+class Host:
+    """`beat` is told the number of open jobs a few times a second, for as long as the stage is well."""
+
+    def __init__(
+        self,
+        load: Callable[[], Stage],
+        device: str,
+        token: str,
+        max_step_seconds: float,
+        beat: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._token, self._beat = token, beat
+        self._changed = threading.Condition()
+        self._callers: dict[str, _Caller] = {}
+        self._fault: str | None = None
+        self._closed = False
+        self._worker = Worker(load, device, self._queue, max_step_seconds)
+        self._sender = threading.Thread(target=self._send_all, daemon=True)
+        self._sender.start()
+
+    def call(self, packet: Packet, respond: Respond) -> None:
+        """Responds once, now or later, unless it raises."""
+        wire.check_caller(head := wire.read_head(packet), self._token)
+        with self._changed:
+            caller = self._caller(head)
+            if head.listen:
+                earlier, caller.listener = caller.listener, respond
+                caller.heartbeat_at = caller.called_at + wire.HEARTBEAT_SECONDS
+                self._changed.notify_all()
+        if not head.listen:
+            respond(self._take(head, caller, packet))
+        elif earlier:
+            earlier(_NOTHING)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._sender.join()
+        for name in list(self._callers):
+            self._forget(name)
+        self._worker.close()
+
+    def _caller(self, head: wire.Head) -> _Caller:
+        if self._fault or self._closed:
+            raise unavailable(self._fault or "it is stopping")
+        if head.hello:
+            self._callers.setdefault(head.caller, _Caller(0.0))
+        if (caller := self._callers.get(head.caller)) is None:
+            raise unavailable("it has restarted, or gave up on this orchestrator")
+        caller.called_at = time.monotonic()
+        return caller
+
+    def _take(self, head: wire.Head, caller: _Caller, packet: Packet) -> Packet:
+        caller.arriving.append(packet)
+        if head.more:
+            return _NOTHING
+        packets, caller.arriving = caller.arriving, []
+        call = wire.decode(packets, Call)
+        if call.messages:
+            with self._changed:
+                caller.jobs.update(each.job for each in call.messages if isinstance(each, Opening))
+            self._worker.submit(head.caller, call.messages)
+        return wire.encode(Answer(report=self._worker.report))[0] if call.report else _NOTHING
+
+    def _queue(self, name: str, messages: list[FromStage]) -> None:
+        with self._changed:
+            if caller := self._callers.get(name):
+                for message in messages:
+                    caller.waiting.add(message)
+                self._changed.notify_all()
+                self._changed.wait_for(
+                    lambda: caller.waiting.bytes <= _MOST_WAITING or name not in self._callers
+                )
+
+    def _send_all(self) -> None:
+        next_tick = 0.0
+        while not self._closed:
+            if (now := time.monotonic()) >= next_tick:
+                self._tick(now)
+                next_tick = now + _TICK_SECONDS
+            with self._changed:
+                due = [
+                    (caller, *self._next_for(caller))
+                    for caller in self._callers.values()
+                    if caller.listener and (caller.waiting or caller.leaving or now >= caller.heartbeat_at)
+                ]
+                if not due and not self._closed:
+                    self._changed.wait(_TICK_SECONDS)
+            for caller, respond, messages in due:
+                if not caller.leaving:
+                    caller.leaving.extend(wire.encode(Answer(messages)))
+                respond(caller.leaving.popleft())
+
+    def _next_for(self, caller: _Caller) -> tuple[Respond, list[FromStage]]:
+        assert caller.listener
+        respond, caller.listener = caller.listener, None
+        messages = [] if caller.leaving else caller.waiting.take()
+        caller.jobs.difference_update(each.job for each in messages if isinstance(each, Closing))
+        self._changed.notify_all()
+        return respond, messages
+
+    def _tick(self, now: float) -> None:
+        self._fault = self._worker.fault()
+        for name, caller in list(self._callers.items()):
+            if now - caller.called_at > wire.SILENCE_SECONDS + wire.HEARTBEAT_SECONDS:
+                self._forget(name)
+        if not self._fault:
+            self._beat(sum(len(caller.jobs) for caller in list(self._callers.values())))
+
+    def _forget(self, name: str) -> None:
+        with self._changed:
+            caller = self._callers.pop(name)
+            aborts = [Abort(job) for job in caller.jobs]
+            self._changed.notify_all()
+        self._worker.submit(name, aborts)
+        if caller.listener:
+            caller.listener(_NOTHING)

@@ -1,0 +1,109 @@
+"""One of a request's `n` choices: a job in each stage, and the data between them."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from triton_omni.orchestrator.leg import Leg
+from triton_omni.orchestrator.plan import Task
+from triton_omni.orchestrator.request import Request
+from triton_omni.protocol.messages import Audio, Data, Finished, InputEnd, Start, Text, stream_of
+
+
+class Choice:
+    """Every stage starts at once, and gets its source's data as soon as it is made."""
+
+    def __init__(
+        self, job: str, index: int, tasks: Mapping[str, Task], legs: dict[str, Leg], arrived: float
+    ) -> None:
+        self.job, self.index, self.tasks, self.legs = job, index, tasks, legs
+        self._arrived = arrived
+        self._modalities: frozenset[str] = frozenset()
+        self._fed = {name: [each for each in tasks if tasks[each].source == name] for name in tasks}
+        self._first_output_ms: dict[str, float] = {}
+        self._ends: dict[str, tuple[Finished, float]] = {}
+        self._audio_seconds = 0.0
+
+    @property
+    def open(self) -> bool:
+        return any(leg.open for leg in self.legs.values())
+
+    def start(self, request: Request, timeout: float, draft: bool = False) -> None:
+        self._modalities, seed = request.modalities, (request.seed + self.index) % 2**63
+        for name, task in self.tasks.items():
+            turns = request.turns if "text" in task.inputs else ()
+            media = tuple(
+                each
+                for each in request.media
+                if each.modality in task.inputs and (not each.partial or each.modality in task.kind.early)
+            )
+            wants = task.wants if request.output_kind == "final_only" else task.wants | {"progress"}
+            fed, tools = task.source is not None, request.tools if turns else None
+            self.legs[name].start(
+                Start(
+                    self.job,
+                    wants,
+                    task.params,
+                    seed,
+                    timeout,
+                    fed,
+                    turns,
+                    media,
+                    task.companion,
+                    tools,
+                    draft,
+                )
+            )
+
+    def forward(self, stage: str, data: Data) -> bool:
+        """Whether it is for the client too."""
+        stream = stream_of(data)
+        # Where a stage writes for the client, that is its output, not the spans that go ahead of it.
+        if stage not in self._first_output_ms and (
+            stream in self._modalities or not self.tasks[stage].wants & self._modalities
+        ):
+            self._first_output_ms[stage] = self._now_ms()
+        for fed in self._fed[stage]:
+            if stream in self.tasks[fed].kind.takes and (not isinstance(data, Text) or data.spoken):
+                self.legs[fed].send(data)
+        if isinstance(data, Audio) and stream in self._modalities:
+            self._audio_seconds += data.samples.shape[0] / (data.sample_rate * data.channels)
+        modality = "text" if stream == "reasoning" else stream
+        return modality in self._modalities or stream in ("progress", "tool_call")
+
+    def finish(self, stage: str, message: Finished) -> None:
+        self._ends[stage] = message, self._now_ms()
+        for fed in self._fed[stage]:
+            self.legs[fed].send(InputEnd(self.job))
+
+    def abort(self) -> None:
+        for leg in self.legs.values():
+            leg.abort()
+
+    def summary(self) -> dict[str, Any]:
+        ends = {name: self._ends[name] for name in self.tasks}
+        reasons = {end.reason for end, _ in ends.values()}
+        thinkers = [end for name, (end, _) in ends.items() if "text" in self.tasks[name].inputs]
+        return {
+            "finish_reason": next(
+                (reason for reason in ("abort", "length", "tool_calls", "stop") if reason in reasons), "abort"
+            ),
+            "usage": {
+                "prompt_tokens": sum(end.prompt_tokens for end in thinkers),
+                "completion_tokens": sum(end.completion_tokens for end in thinkers),
+                "audio_seconds": self._audio_seconds,
+            },
+            "stages": {
+                name: {
+                    "finish_reason": end.reason,
+                    "queued_ms": round(end.queued_ms, 2),
+                    "start_ms": round(end.start_ms, 2),
+                    "first_output_ms": self._first_output_ms.get(name),
+                    "end_ms": end_ms,
+                }
+                for name, (end, end_ms) in ends.items()
+            },
+        }
+
+    def _now_ms(self) -> float:
+        return round(1000 * (time.monotonic() - self._arrived), 2)

@@ -1,0 +1,69 @@
+"""One job, as the orchestrator sees it."""
+
+from triton_omni.orchestrator.replicas import Replica, Replicas, takes_jobs
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.messages import Abort, Closing, Failed, FromStage, Start, ToStage
+
+
+class Leg:
+    """Until its replica first answers, it keeps what it sent, so that it can move if that replica fails.
+
+    It moves once at most, or a request that kills a replica would kill them all.
+    """
+
+    def __init__(self, stage: str, replicas: Replicas, replica: Replica) -> None:
+        self.stage, self.replica, self.open = stage, replica, False
+        self._replicas, self._job = replicas, ""
+        self._unanswered: list[ToStage] | None = None
+        self._aborted = False
+
+    def start(self, start: Start) -> None:
+        if not takes_jobs(self.replica):
+            self.replica = self._replicas.pick(self.stage)
+        self._open(start)
+        self._unanswered = [start] if len(self._replicas.of[self.stage]) > 1 else None
+
+    def send(self, message: ToStage) -> None:
+        if self.open and not self._aborted:
+            self.replica.send(message)
+            if self._unanswered is not None:
+                self._unanswered.append(message)
+
+    def abort(self) -> None:
+        self.send(Abort(self._job))
+        self._aborted, self._unanswered = True, None
+
+    def hears(self, replica: Replica, message: FromStage) -> bool:
+        """False for a message that is stale, and for a failure that another replica makes good."""
+        if not self.open or replica is not self.replica:
+            return False
+        unanswered, self._unanswered = self._unanswered, None
+        if isinstance(message, Closing):
+            self.open = False
+            self._replicas.placed[self.replica] -= 1
+        if not (unanswered and isinstance(message, Failed) and message.status is Status.STAGE_UNAVAILABLE):
+            return True
+        try:
+            self.replica = self._replicas.pick(self.stage, but=replica)
+        except RequestError:
+            return True
+        start, *rest = unanswered
+        assert isinstance(start, Start)
+        self._open(start)
+        for each in rest:
+            self.send(each)
+        return False
+
+    def _open(self, start: Start) -> None:
+        try:
+            self.replica.send(start)
+        except RequestError as error:
+            raise RequestError(error.status, f"{self.stage}: {error.message}") from None
+        self._job, self.open = start.job, True
+        self._replicas.placed[self.replica] += 1
+
+    def error(self, failed: Failed) -> RequestError:
+        """A client's own mistake reads the same whichever stage found it."""
+        return RequestError(
+            failed.status, (f"{self.stage}: " if failed.status >= 500 else "") + failed.message
+        )

@@ -1,0 +1,67 @@
+"""The folder in which `serve` and its models leave word for each other. A bare Triton has none.
+
+Not calls through Triton, which would wait behind clients' requests, and make a busy model look dead.
+"""
+
+import os
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_VARIABLE = "TRITON_OMNI_WATCH"
+_BEAT, _TIME = struct.Struct("qdq"), struct.Struct("d")
+
+
+class Beat(NamedTuple):
+    pid: int
+    at: float  # the monotonic clock is the same for all of a machine's processes
+    active: int  # requests or jobs
+
+
+class Watch:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.environment = {_VARIABLE: str(folder)}
+
+    @classmethod
+    def create(cls, folder: Path) -> "Watch":
+        folder.mkdir()
+        return cls(folder)
+
+    @classmethod
+    def of_server(cls) -> "Watch | None":
+        return cls(Path(folder)) if (folder := os.environ.get(_VARIABLE)) else None
+
+    def beat(self, model: str, active: int) -> None:
+        self._write(f"{model}.beat", _BEAT.pack(os.getpid(), time.monotonic(), active))
+
+    def last_beat(self, model: str) -> Beat | None:
+        with suppress(OSError, struct.error):
+            return Beat(*_BEAT.unpack((self._folder / f"{model}.beat").read_bytes()))
+        return None
+
+    def drain(self, closes_at: float) -> None:
+        self._write("drain", _TIME.pack(closes_at))
+
+    @property
+    def closes_at(self) -> float | None:
+        """When running requests fail, if the server drains."""
+        with suppress(OSError, struct.error):
+            return _TIME.unpack((self._folder / "drain").read_bytes())[0]
+        return None
+
+    def _write(self, name: str, data: bytes) -> None:
+        """In place, which a full disk allows."""
+        with (
+            suppress(OSError),
+            os.fdopen(os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
+        ):
+            file.write(data)
+
+
+def heart_of(model: str) -> Callable[[int], None]:
+    watch = Watch.of_server()
+    return lambda active: watch.beat(model, active) if watch else None
