@@ -118,7 +118,7 @@ def from_message(text: str, model: str) -> OmniError:
     # The rest come from Triton itself, before the pipeline sees the request.
     if text.startswith("Request for unknown model"):
         return UnknownModelError(f"the server has no pipeline named {model!r} that is ready ({text})")
-    if text.startswith(("unexpected inference input", "expected ")):
+    if re.match(r"(\[request id: .*?\] )?(unexpected inference input|expected )", text):
         return UnknownModelError(f"the model {model!r} does not take a pipeline's inputs ({text})")
     if re.search("is not healthy|health mutex|Server is stopping", text):
         return StageUnavailableError(f"{model} is down ({text})")

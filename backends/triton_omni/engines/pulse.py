@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from triton_omni.protocol.wire import SILENCE_SECONDS
+from triton_omni.protocol import wire
 
 
 class Pulse:
@@ -32,7 +32,7 @@ class Pulse:
         self._looked_at, self._own = now, own
         if self._still > 1 and (helpers := _cpu_of_children()) > self._helpers + 0.2:
             self._still, self._helpers = 0.0, helpers  # it waits for shards, or for vLLM's workers
-        if self._still > SILENCE_SECONDS - 1:
+        if self._still > wire.SILENCE_SECONDS - 1:
             return "it hangs in a step"
         if since is not None and now - since > self._most:
             return f"one step has taken more than max_step_seconds ({self._most:g})"

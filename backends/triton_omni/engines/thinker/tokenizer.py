@@ -15,7 +15,7 @@ from triton_omni.protocol.errors import SetupError, invalid
 
 class ChatTokenizer:
     def __init__(self, folder: Path) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         processors = folder / "chat_template.json"
         if processors.is_file() and not (folder / "chat_template.jinja").is_file():
             self._tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]

@@ -1,0 +1,87 @@
+"""The orchestrator through random orders of chunks, resends, aborts and failures."""
+
+import gc
+import random
+import weakref
+from collections import Counter
+
+from tests.orchestrator.world import World, numbers
+
+
+def play(seed, seen):
+    chance, world = random.Random(seed), World(replicas=2, max_requests=8)
+    replicas, asked, aborts, flights = list(world.replicas.values()), [], [], []
+    for _ in range(400):
+        replica, client = chance.choice(replicas), chance.choice(asked)[0] if asked else None
+        moves = {"receive": 30, "step": 30, "deliver": 40, "ask": 3, "feed": 3, "revive": 5}
+        moves |= {"abort": 1, "leave": 0.5, "raise": 0.5, "kill": 1}
+        match chance.choices(list(moves), list(moves.values()))[0]:
+            case "receive":
+                replica.receive()
+            case "step":
+                replica.step(chance.randrange(8), resend=chance.choice([0, 0, 1, 9]))
+            case "deliver":
+                replica.deliver()
+            case "ask":
+                keys = {
+                    "tokens": chance.randint(1, 5),
+                    "seed": 2 * len(asked),
+                    "n": chance.randint(1, 2),
+                    "modalities": chance.choice([["text"], ["audio"], ["text", "audio"]]),
+                    "output_kind": chance.choice(["delta", "final_only"]),
+                    "stream_interval": chance.randint(1, 3),
+                    "input_open": chance.random() < 0.2,
+                }
+                asked.append((world.ask(**keys), keys))
+                flights += map(weakref.ref, world.router._flights.values())
+            case "feed" if client and client.id:
+                piece = {"text_input": [b"and more " * 9]}
+                world.control("streaming_update", piece, request_id=client.id, final=chance.random() < 0.5)
+            case "abort" if client and client.id:
+                aborts.append(
+                    world.control("abort", request_ids=[client.id, chance.choice(asked)[0].id or ""])
+                )
+            case "leave" if client and client.id:
+                world.router.cancel(client.id)
+            case "raise":
+                replica.raise_in(chance.randrange(8))
+            case "kill":
+                replica.kill()
+            case "revive":
+                replica.state = "ready"
+        held = {job.partition("/")[0] for each in replicas for job in each.jobs}
+        for answer in (abort.got[0].event for abort in aborts if abort.got):
+            assert held.isdisjoint(answer["request_ids"]), "an abort was acknowledged early"
+    for client, _ in asked:
+        world.control("streaming_update", request_id=client.id or "", final=True)
+    world.run()
+
+    for client, keys in asked:
+        assert client.ends == client.got[-1:] != []
+        for index in range(keys["n"]):
+            expected, dones = numbers(keys["seed"] + index, keys["tokens"]), client.responses("done", index)
+            assert len(dones) == 1 or (client.error and not dones)
+            reason = dones[0].event["finish_reason"] if dones else client.error.status
+            seen[reason] += 1
+            given = {
+                "text": [int(word) for word in "".join(client.texts(index)).split()],
+                "audio": [value for chunk in client.chunks(index) for value in chunk],
+            }
+            for modality, values in given.items():
+                whole = expected if modality in keys["modalities"] else []
+                assert values == (whole if reason == "stop" else whole[: len(values)])
+    starts = Counter((each.stage, start.job) for each in replicas for start in each.started)
+    seen["moved"] += sum(count == 2 for count in starts.values())
+    assert max(starts.values(), default=0) <= 2
+    assert all(len(abort.got) == 1 for abort in aborts)
+    assert not any(each.jobs or each.work for each in replicas)
+    assert not any(world.router.replicas.placed.values())
+    return world, flights
+
+
+def test_every_request_ends_exactly_once_with_its_output_in_order_and_its_state_freed():
+    seen = Counter()
+    played = [play(seed, seen) for seed in range(300)]
+    gc.collect()
+    assert not any(flight() for _, flights in played for flight in flights)
+    assert all(seen[outcome] > 20 for outcome in ("stop", "abort", "moved", 429, 500, 503)), seen

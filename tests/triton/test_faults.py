@@ -1,0 +1,227 @@
+"""A server that is left alone with overload, dying processes and signals. Its tests run in this order."""
+
+import json
+import re
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.servers import active, becomes_idle, eventually, operator, serve, stubs
+from tests.triton.plain import infer
+from triton_omni_client import InternalError, OmniClient, OmniError, OverloadedError, StageUnavailableError
+
+MOST = 12
+SPOKEN = {
+    "modalities": ["text", "audio"],
+    "max_tokens": 12,
+    "temperature": 1,
+    "ignore_eos": True,
+    "stages": {"talker": {"max_tokens": 12, "ignore_eos": True}},
+}
+LONG = {"max_tokens": 4000, "ignore_eos": True}
+ENDLESS = {**LONG, "modalities": ["text", "audio"], "stages": {"talker": LONG}}
+HANDLER = """
+def shout(text, event):
+    if "confidential" in text:
+        raise ValueError(text)
+    return text.upper()
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tiny_omni, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    (folder / "own.py").write_text(HANDLER)
+    stages = {
+        "thinker": {"kind": "qwen3_omni.thinker"},
+        "talker": {"kind": "qwen3_omni.talker", "from": "thinker", "replicas": 2},
+        "code2wav": {"kind": "qwen3_omni.code2wav", "from": "talker"},
+    }
+    limits = {"max_requests": MOST, "max_output_bytes": 2**22}
+    pipeline = {"limits": limits, "handlers": {"text": "./own.py:shout"}, "stages": stages}
+    (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
+    before = set(Path("/dev/shm").glob("triton-omni-*"))
+    with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=2") as server:
+        server.regions = lambda: set(Path("/dev/shm").glob("triton-omni-*")) - before
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with operator(server) as client:
+        yield client
+
+
+def replicas(client):
+    """Whether each is ready. None is while `omni` itself is down."""
+    with suppress(OmniError):
+        return {r.name: r.ready for each in client.status(timeout=10).stages.values() for r in each}
+    return {"omni": False}
+
+
+def test_a_request_that_raises_fails_alone_and_its_words_stay_out_of_the_log(server, client):
+    with ThreadPoolExecutor(4) as pool:
+        others = pool.map(
+            lambda seed: client.generate("A confidential matter", seed=seed, **SPOKEN), range(3)
+        )
+        with pytest.raises(InternalError, match="ValueError"):
+            client.generate(reply="confidential", modalities=["text", "audio"], stream_interval=9)
+        assert all(reply.text == reply.text.upper() != "" for reply in others)
+    becomes_idle(server)
+    eventually(lambda: "log is" in server.output.read_text())
+    log = Path(re.search(r"log is (\S+log)", server.output.read_text())[1]).read_text()
+    assert "ValueError at" in log and "own.py" in log and "A confidential" not in log
+    assert "ValueError: " not in log
+
+
+def test_of_ten_times_too_many_requests_the_surplus_gets_429_at_once(server, client):
+    client.collective_rpc("pause")  # so the refusals cannot be waiting for room
+    with ThreadPoolExecutor(10 * MOST) as pool:
+        asked = [pool.submit(client.generate, "Hi", seed=0, **SPOKEN) for _ in range(10 * MOST)]
+        eventually(lambda: sum(each.done() for each in asked) == 9 * MOST)
+        assert {type(each.exception()) for each in asked if each.done()} == {OverloadedError}
+        assert [each[0].active_requests for each in client.status().stages.values()] == [MOST, MOST / 2, MOST]
+        client.collective_rpc("resume")
+    assert len({each.result().text for each in asked if not each.exception()}) == 1
+    becomes_idle(server)
+
+
+def test_a_client_that_stops_reading_has_bounded_work_and_holds_up_nobody(server, client):
+    body = json.dumps(
+        {"text_input": "Hi", "modalities": ["audio"], "stream": True}
+        | {
+            "sampling_parameters": json.dumps(
+                {**LONG, "stages": ENDLESS["stages"], "output_kind": "cumulative"}
+            )
+        }
+    )
+    with socket.create_connection(("127.0.0.1", server.address.http_port)) as deaf:
+        head = (
+            f"POST /v2/models/omni/generate_stream HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        deaf.sendall((head + body).encode())
+        eventually(lambda: active(server))
+        assert client.generate("Hi", **SPOKEN).audio.duration > 0
+        becomes_idle(server)
+
+
+class Load:
+    """Users who ask for text or for speech, one request after another, and check every reply."""
+
+    def __init__(self, url):
+        self.client, self.running = OmniClient(url), True
+        self.expected = [self.client.generate("Hi", seed=seed, **SPOKEN) for seed in range(4)]
+        self.outcomes = []  # when it began and ended, whether it was spoken, and its error
+        self.users = [threading.Thread(target=self.use, args=(seed,)) for seed in range(4)]
+        for user in self.users:
+            user.start()
+
+    def use(self, seed):
+        spoken, expected = seed > 0, self.expected[seed]
+        while self.running:
+            began, error = time.monotonic(), None
+            try:
+                more = {"modalities": ["text", "audio"][: 1 + spoken], "seed": seed, "timeout": 60}
+                reply = self.client.generate("Hi", **SPOKEN | more)
+                assert reply.text == expected.text
+                assert not spoken or np.allclose(reply.audio.samples, expected.audio.samples, atol=1e-4)
+            except Exception as failure:
+                error = failure
+            self.outcomes.append((began, time.monotonic(), spoken, error))
+            time.sleep(0.3)
+
+    def stop(self):
+        self.running = False
+        for user in self.users:
+            user.join()
+        self.client.close()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("model", ["thinker", "talker", "code2wav", "omni"])
+def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client, model, number):
+    victim, regions = stubs(server)[model], len(server.regions())
+    client.collective_rpc("pause", stages=["talker"])  # so that one is sure to be on each replica
+    caught = [iter(client.stream("Hi", **ENDLESS | {"max_tokens": 50}, timeout=60)) for _ in range(2)]
+    [next(events) for events in caught]
+    client.collective_rpc("resume")
+    caught.append(iter(client.stream("Hi", **LONG, timeout=60)))
+    load = Load(server.url)
+    try:
+        victim.send_signal(number)
+        struck_at, errors = time.monotonic(), []
+        eventually(lambda: not all(replicas(client).values()), seconds=10)
+        for events in caught if model != "talker" else caught[:2]:
+            try:
+                for each in events:
+                    if model in ("talker", "code2wav") and time.monotonic() > struck_at + 4:
+                        client.abort(each.request_id)
+            except OmniError as error:
+                errors.append(error.status)
+        assert time.monotonic() - struck_at < 10
+        assert set(errors) == {503}
+        caught.clear()
+        eventually(lambda: all(replicas(client).values()), seconds=90)
+        back_at = time.monotonic()
+        eventually(lambda: sum(began > back_at for began, *_ in load.outcomes) >= 4)
+    finally:
+        load.stop()
+    for began, ended, spoken, error in load.outcomes:
+        if error:
+            assert getattr(error, "status", error) == 503 and ended - max(began, struck_at) < 10
+            assert began < {"talker": struck_at}.get(model, back_at)
+            assert spoken or model in ("thinker", "omni")
+    becomes_idle(server, seconds=15)
+    assert stubs(server)[model].pid != victim.pid
+    assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
+    assert len(server.regions()) == regions
+
+
+def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_told(server, client):
+    def busy():
+        before = sum(thinker.cpu_times()[:2])
+        time.sleep(0.5)
+        return sum(thinker.cpu_times()[:2]) - before > 0.05
+
+    thinker = stubs(server)["thinker"]
+    with ThreadPoolExecutor() as pool:
+        endless = {
+            "text_input": "Hi",
+            "sampling_parameters": {"n": MOST, "max_tokens": 8000, "ignore_eos": True},
+        }
+        plain = pool.submit(infer, server.url, endless)
+        eventually(busy)
+        stubs(server)["omni"].kill()
+        assert isinstance(plain.exception(timeout=10), InferenceServerException)
+    eventually(lambda: not busy(), seconds=10)
+    eventually(lambda: all(replicas(client).values()))
+    assert "omni is down: its process died. Loading it again in " in server.output.read_text()
+
+
+def test_shutdown_finishes_what_it_can_within_the_grace_and_leaves_nothing(server, client):
+    processes = psutil.Process(server.process.pid).children(recursive=True)
+    client.collective_rpc("pause")
+    with ThreadPoolExecutor() as pool:
+        short, stuck = (
+            pool.submit(client.generate, "Hi", max_tokens=5),
+            pool.submit(client.generate, "Hi", **SPOKEN),
+        )
+        eventually(lambda: active(server) == 2)
+        client.shutdown()
+        with pytest.raises(StageUnavailableError, match="shutting down"):
+            client.generate("Hi")
+        assert client.status().draining
+        client.collective_rpc("resume", stages=["thinker"])
+        assert short.result().usage.completion_tokens == 5
+        assert "has shut down" in stuck.exception().message
+    assert server.process.wait(30) == 0
+    assert not psutil.wait_procs(processes, timeout=5)[1] and not server.regions()
