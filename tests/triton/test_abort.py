@@ -107,13 +107,8 @@ def test_the_async_client_and_admin_abort_too(omni_server, client):
 
 def test_a_stop_string_is_neither_sent_nor_spoken(client):
     speech = {"stages": {"talker": {"max_tokens": 20, "temperature": 0}}, "temperature": 0}
-    pieces = [
-        e.text
-        for e in client.stream("Hello there", **ENDLESS | speech | {"max_tokens": 12})
-        if isinstance(e, TextEvent)
-    ]
-    stopped = client.generate("Hello there", **ENDLESS | speech, stop="".join(pieces[5:8]))
-    said = client.generate("Hello there", **ENDLESS | speech | {"max_tokens": 5})
+    said, longer = (client.generate("Hello there", **ENDLESS | speech | {"max_tokens": n}) for n in (5, 8))
+    stopped = client.generate("Hello there", **ENDLESS | speech, stop=longer.text.removeprefix(said.text))
     assert (stopped.text, stopped.stages["thinker"].finish_reason) == (said.text, "stop")
     assert stopped.audio.samples == pytest.approx(said.audio.samples, abs=1e-4)
 

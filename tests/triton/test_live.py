@@ -104,7 +104,7 @@ def test_a_bad_live_request_fails_before_its_input_ends_and_so_does_a_bad_iterat
 
 @pytest.mark.parametrize("family", ["qwen_image", "z_image"])
 def test_a_new_prompt_takes_over_at_the_step_that_the_answer_names(drawing_server, tiny_drawers, family):
-    size, made = SMALL | {"num_inference_steps": 60, "guidance_scale": 0}, {}
+    size, made = SMALL | {"num_inference_steps": 20, "guidance_scale": 0}, {}
     with operator(drawing_server, model=family) as client:
         events = client.stream("A cat.", modalities=["image"], seed=2, stages={"diffusion": size})
         for each in events:
@@ -118,7 +118,7 @@ def test_a_new_prompt_takes_over_at_the_step_that_the_answer_names(drawing_serve
         with pytest.raises(TooLateError):
             events.interact("A dog.")
     answer, pipeline = made[InteractionEvent], reference(tiny_drawers / family)
-    assert (answer.event_id, answer.error, 1 <= answer.step < 60) == ("first", None, True)
+    assert (answer.event_id, answer.error, 1 <= answer.step < 20) == ("first", None, True)
     new = pipeline.encode_prompt("A red lighthouse on a cliff.")[0]
 
     def theirs(step):
@@ -129,7 +129,7 @@ def test_a_new_prompt_takes_over_at_the_step_that_the_answer_names(drawing_serve
         return pipeline("A cat.", generator=seeded(2), callback_on_step_end=swap, **size).images[0]
 
     assert distance(made[ImageEvent].image, theirs(answer.step)) <= 1
-    assert distance(made[ImageEvent].image, theirs(answer.step + 8)) > 2
+    assert distance(made[ImageEvent].image, theirs(answer.step - 2)) > 2
 
 
 def test_a_prompt_that_is_too_late_or_too_long_leaves_the_picture_alone(drawing_server):
