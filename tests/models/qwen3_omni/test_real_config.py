@@ -6,6 +6,10 @@ import re
 import pytest
 import torch
 from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
+from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
+    Qwen3OmniMoeAudioEncoder,
+    Qwen3OmniMoeVisionEncoder,
+)
 
 from benchmarks.real_size import REAL_CONFIG
 from triton_omni.engines.decoder.paged import PagedCache
@@ -17,7 +21,6 @@ from triton_omni.engines.thinker.towers import Towers
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni.checkpoint import PREFIXES
 from triton_omni.models.qwen3_omni.talker_model import TalkerModel
-from triton_omni.models.qwen3_omni.thinker import TOWERS
 from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
 
 META = Placement(torch.device("meta"), torch.bfloat16)
@@ -75,7 +78,7 @@ def test_every_tensor_belongs_to_a_stage(published):
 def test_the_thinker_reads_its_own_tensors_and_steps_without_the_host(published):
     def build(config, weights):
         with torch.device("meta"):
-            Towers(*TOWERS, config.thinker_config, weights, META)
+            Towers(Qwen3OmniMoeAudioEncoder, Qwen3OmniMoeVisionEncoder, config.thinker_config, weights, META)
         return LanguageModel(config.thinker_config.text_config, weights, META, frozenset({1}))
 
     outputs = decode(load(published, "thinker", build))

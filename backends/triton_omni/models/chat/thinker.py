@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from triton_omni.engines.hub import fetch_checkpoint
-from triton_omni.engines.thinker.loading import open_engine, read_source
-from triton_omni.engines.thinker.stage import Thinker
-from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.engines.stage import Stage
 from triton_omni.protocol.kinds import StageConfig
 
 
@@ -13,7 +11,12 @@ def fetch(model: str) -> Path:
     return fetch_checkpoint(model, ["llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"])
 
 
-def load(stage: StageConfig) -> Thinker:
+def load(stage: StageConfig) -> Stage:
+    # Late, so that `serve` and `download` fetch without importing torch.
+    from triton_omni.engines.thinker.loading import open_engine, read_source
+    from triton_omni.engines.thinker.stage import Thinker
+    from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+
     folder = fetch(stage.model)
     tokenizer = ChatTokenizer(folder)
     source = read_source(folder, tokenizer)

@@ -2,11 +2,8 @@
 
 from functools import partial
 
-from transformers.models.qwen2_5_omni import modeling_qwen2_5_omni as modeling
-
 from triton_omni.engines.thinker.engine import Source
 from triton_omni.engines.thinker.loading import open_engine
-from triton_omni.engines.thinker.senses import Layout, Senses
 from triton_omni.engines.thinker.stage import Thinker
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
 from triton_omni.engines.thinker.towers import Towers
@@ -14,18 +11,23 @@ from triton_omni.models.qwen2_5_omni.checkpoint import fetch_part, markers, open
 from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.protocol.kinds import StageConfig
 
-TOWERS = modeling.Qwen2_5OmniAudioEncoder, modeling.Qwen2_5OmniVisionEncoder
-
 fetch = partial(fetch_part, "thinker")
 
 
 def load(stage: StageConfig) -> Thinker:
+    # Late, because these take seconds to import, and `serve` waits for `fetch` before it starts any stage.
+    from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import (
+        Qwen2_5OmniAudioEncoder,
+        Qwen2_5OmniVisionEncoder,
+    )
+
+    from triton_omni.engines.thinker.senses import Layout, Senses
+
     folder = fetch(stage.model)
     (config, weights), tokenizer = open_part("thinker", folder), ChatTokenizer(folder)
     own, stop_tokens = config.thinker_config, frozenset([] if tokenizer.eos is None else [tokenizer.eos])
-    source = Source(
-        folder, own.text_config, weights, stop_tokens, None, partial(Towers, *TOWERS, own, weights)
-    )
+    towers = partial(Towers, Qwen2_5OmniAudioEncoder, Qwen2_5OmniVisionEncoder, own, weights)
+    source = Source(folder, own.text_config, weights, stop_tokens, None, towers)
     engine = open_engine(stage, source)
     layout = Layout(
         own,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Qwen2_5OmniToken2WavBigVGANModel
 
 from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.modules import load_module
@@ -50,6 +49,8 @@ class Token2Wav:
         place: Placement,
         max_batch_size: int,
     ) -> None:
+        from transformers import Qwen2_5OmniToken2WavBigVGANModel  # late, so that `fetch` is quick
+
         self._dit = DiT(config.dit_config, weights / "code2wav_dit_model", speakers, TIMES, place)
         # Always in float32, because its sines magnify rounding errors.
         self._bigvgan = load_module(

@@ -2,11 +2,8 @@
 
 from functools import partial
 
-from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
-
 from triton_omni.engines.thinker.engine import Source
 from triton_omni.engines.thinker.loading import open_engine
-from triton_omni.engines.thinker.senses import Layout, Senses
 from triton_omni.engines.thinker.stage import Thinker
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
 from triton_omni.engines.thinker.towers import Towers
@@ -14,16 +11,22 @@ from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.protocol.kinds import StageConfig
 
-TOWERS = modeling.Qwen3OmniMoeAudioEncoder, modeling.Qwen3OmniMoeVisionEncoder
-
 fetch = partial(fetch_part, "thinker")
 
 
 def load(stage: StageConfig) -> Thinker:
+    # Late, because these take seconds to import, and `serve` waits for `fetch` before it starts any stage.
+    from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
+        Qwen3OmniMoeAudioEncoder,
+        Qwen3OmniMoeVisionEncoder,
+    )
+
+    from triton_omni.engines.thinker.senses import Layout, Senses
+
     folder = fetch(stage.model)
     config, weights = open_part("thinker", folder)
     own = config.thinker_config
-    towers = partial(Towers, *TOWERS, own, weights)
+    towers = partial(Towers, Qwen3OmniMoeAudioEncoder, Qwen3OmniMoeVisionEncoder, own, weights)
     stop_tokens, tap = frozenset({config.im_end_token_id}), config.talker_config.accept_hidden_layer
     source = Source(folder, own.text_config, weights, stop_tokens, tap, towers)
     engine = open_engine(stage, source)
