@@ -63,7 +63,9 @@ def test_two_processes_that_hold_half_of_each_block_give_the_same_output(tiny_dr
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, torch.compile needs g++: apt install g++")
-def test_compiled_blocks_give_the_same_output_and_are_not_compiled_again(tiny_drawers):
+def test_compiled_blocks_give_the_same_output_and_are_not_compiled_again(tiny_drawers, monkeypatch):
+    # Half of the time would go to trying this processor's vector instructions, and to their headers.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     folder = tiny_drawers / "qwen_image"
     thinker, eager = load("qwen_image.thinker", folder), load("qwen_image.diffusion", folder)
     compiled = load("qwen_image.diffusion", folder, compile=True)
