@@ -1,3 +1,6 @@
+import gc
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +8,16 @@ from tests.servers import bare, serve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Python would otherwise search torch's and transformers' modules for garbage again and again.
+    gc.set_threshold(100_000)
+    # The references share their cores with the servers, and OpenMP's idle threads would spin on them.
+    # It reads this once, as torch is imported. The servers are left to set their own.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GOMP_SPINCOUNT", os.environ.get("GOMP_SPINCOUNT", "3000"))
+        import torch  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +34,14 @@ def tiny_omni(tmp_path_factory):
 def omni_server(tiny_omni, tmp_path_factory):
     with serve(tmp_path_factory.mktemp("omni"), "qwen3-omni", "--model", tiny_omni) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    from triton_omni.models.chat.tiny import write_chat_model
+
+    write_chat_model(folder := tmp_path_factory.mktemp("chat"))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -56,11 +56,11 @@ def test_a_missing_gpu_is_refused():
     assert "thinker: GPU 99 is not there" in refusal("qwen3-omni", "--device=cuda", "--set=thinker.gpus=[99]")
 
 
-def test_a_stage_that_fails_to_load_gives_its_own_reason(tiny_omni, tmp_path):
-    model = shutil.copytree(tiny_omni, tmp_path / "model")
+def test_a_stage_that_fails_to_load_gives_its_own_reason(tiny_chat, tmp_path):
+    model = shutil.copytree(tiny_chat, tmp_path / "model")
     for shard in model.glob("*.safetensors"):
         shard.write_bytes(shard.read_bytes()[:1000])
-    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: qwen3_omni.thinker, model: ./model}}")
+    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: chat.thinker, model: ./model}}")
     before = set(Path("/dev/shm").iterdir())
     message = refusal(tmp_path / "one.yaml", "--device=cpu")
     assert message.startswith("triton-omni: thinker failed to load: ")
@@ -83,10 +83,10 @@ def test_an_unsuitable_machine_is_told_the_way_out(monkeypatch, tmp_path, module
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_omni, tmp_path, number):
-    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: qwen3_omni.thinker}}")
+def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_chat, tmp_path, number):
+    (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: chat.thinker}}")
     before = set(Path("/dev/shm").iterdir())
-    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_omni) as server:
+    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_chat) as server:
         assert run("chat", "Hi", "--max-tokens=3", "--url", server.url).returncode == 0
         children = psutil.Process(server.process.pid).children(recursive=True)
         server.process.send_signal(number)

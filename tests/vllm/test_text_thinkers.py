@@ -9,15 +9,8 @@ from tests.drawing import distance
 from tests.models.test_drawing import PROMPTS, SPAN_FAMILIES, Drawer
 from tests.models.test_drawing import test_qwen_images_thinker_chats_beside_its_caption as chats_and_draws
 from tests.servers import bare, eventually, stubs
-from triton_omni.models.chat.tiny import write_chat_model
 from triton_omni.pipeline.file import PRESETS
 from triton_omni_client import OmniClient
-
-
-@pytest.fixture(scope="module")
-def tiny_chat(tmp_path_factory):
-    write_chat_model(folder := tmp_path_factory.mktemp("chat"))
-    return folder
 
 
 @pytest.fixture(scope="module")
