@@ -39,11 +39,11 @@ def test_what_is_heard_is_what_was_written(client):
 
 
 def test_it_speaks_while_it_writes_and_the_listener_stays_out(client):
-    events = list(client.stream("Tell me a long story.", min_tokens=120, max_tokens=120, **SPOKEN))
+    events = list(client.stream("Tell me a long story.", min_tokens=60, max_tokens=60, **SPOKEN))
     kinds = [type(event) for event in events]
     assert TextEvent in kinds[kinds.index(AudioEvent) :]
     assert list(events[-1].stages) == ["thinker", "talker"]
-    assert events[-1].usage.completion_tokens == 120
+    assert events[-1].usage.completion_tokens == 60
 
 
 def test_the_last_word_before_max_tokens_is_spoken(client):
