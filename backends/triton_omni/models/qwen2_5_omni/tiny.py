@@ -90,7 +90,7 @@ def write_omni(folder: Path) -> None:
     config = Qwen2_5OmniConfig(
         thinker_config=thinker | media,
         talker_config=talker | media,
-        token2wav_config={"dit_config": dit, "bigvgan_config": {"upsample_initial_channel": 128}},
+        token2wav_config={"dit_config": dit, "bigvgan_config": {"upsample_initial_channel": 64}},
     )
     model = Qwen2_5OmniForConditionalGeneration(config)
     randomise_omni(model)
