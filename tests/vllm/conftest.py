@@ -21,6 +21,8 @@ def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
         patch.setenv("VLLM_LOG_STATS_INTERVAL", "0.000001")
+        # Even when told to be eager, vLLM compiles a few small functions of its own, in each process.
+        patch.setenv("TORCHDYNAMO_DISABLE", "1")
         yield
 
 
