@@ -98,7 +98,8 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_chat, tmp_path, nu
 
 
 def test_demo_shows_the_text_saves_the_speech_and_the_picture_and_prints_the_timings(tmp_path):
-    result = run("demo", "any-to-any", "--tiny", "--device=cpu", cwd=tmp_path)
+    brief = "--set=talker.defaults.max_tokens=20"  # a random talker seldom stops by itself
+    result = run("demo", "any-to-any", "--tiny", "--device=cpu", brief, cwd=tmp_path)
     assert result.returncode == 0
     assert result.stdout.strip()
     assert all(said in result.stderr for said in ("noise", "8/8", "first audio", "image_thinker"))
