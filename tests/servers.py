@@ -1,5 +1,6 @@
 """Real servers for the tests."""
 
+import atexit
 import subprocess
 import sys
 import time
@@ -55,7 +56,7 @@ def running(command, folder, env=None):
         yield server
     finally:
         process.terminate()
-        process.wait(60)
+        atexit.register(process.wait, 60)  # it takes seconds, most of them idle
 
 
 def is_ready(server):
@@ -76,6 +77,7 @@ def bare(folder, *pipelines):
     flags = [
         f"--model-repository={(folder / 'built').rename(folder / 'moved')}",
         "--exit-timeout-secs=3",
+        "--model-load-thread-count=16",
         *(f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")),
     ]
     return running([*binary.command, *flags], folder, binary.environment)
@@ -98,6 +100,16 @@ def stubs(server):
     return found
 
 
+def region_of(stub):
+    return Path("/dev/shm", stub.cmdline()[2])
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def operator(server, **options):
     return OmniClient(server.url, token=operator_token(), **options)
 
@@ -111,6 +123,15 @@ def active(server, **options):
 
 def becomes_idle(server, seconds=10, **options):
     eventually(lambda: not active(server, **options), seconds)
+
+
+def abandoned_regions():
+    """Of `serve`'s shared memory. One that a process maps belongs to a server that runs."""
+    regions = set(map(str, Path("/dev/shm").glob("triton-omni-*")))
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with suppress(OSError):
+            regions -= set(maps.read_text(errors="replace").split())
+    return regions
 
 
 def eventually(condition, seconds=30):

@@ -36,7 +36,7 @@ class UnknownRequestError(OmniError):
 
 
 class UnknownModelError(OmniError):
-    """The server has no pipeline of that name, or has not loaded it yet."""
+    """The server has no pipeline of that name."""
 
     status, _type = 404, "unknown_model"
 
@@ -116,10 +116,10 @@ def from_message(text: str, model: str) -> OmniError:
     if prefix := _PREFIX.match(text):
         return from_status(int(prefix[1]), text)
     # The rest come from Triton itself, before the pipeline sees the request.
+    if re.search("has no available versions|is not healthy|health mutex|Server is stopping", text):
+        return StageUnavailableError(f"{model} is down ({text})")
     if text.startswith("Request for unknown model"):
-        return UnknownModelError(f"the server has no pipeline named {model!r} that is ready ({text})")
+        return UnknownModelError(f"the server has no pipeline named {model!r} ({text})")
     if re.match(r"(\[request id: .*?\] )?(unexpected inference input|expected )", text):
         return UnknownModelError(f"the model {model!r} does not take a pipeline's inputs ({text})")
-    if re.search("is not healthy|health mutex|Server is stopping", text):
-        return StageUnavailableError(f"{model} is down ({text})")
     return InternalError(text)

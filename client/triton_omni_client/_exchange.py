@@ -46,19 +46,14 @@ class Exchange:
 
     def read(self, message: Any) -> Response | None:
         """What the caller should see of it."""
-        try:
-            response = _responses.unpack(message, self._model)
-        except _errors.UnknownModelError:
-            if self.request_id is None:
-                raise
-            raise self._lost() from None
+        response = _responses.unpack(message, self._model)
         event = response.event
         match event["type"]:
             case "accepted":
                 self.request_id, self._instance = event["request_id"], event["instance"]
                 return response if self._shows_acceptance else None
             case "pong" if event["instance"] != self._instance:
-                raise self._lost()
+                raise _errors.StageUnavailableError(f"{self._model} went down, and has lost this request")
             case "ok" | "error" if event.get("event_id") in self._interactions:
                 self._interactions.remove(event["event_id"])
                 event |= {"request_id": self.request_id, "index": 0}
@@ -89,6 +84,3 @@ class Exchange:
 
     def _about(self, message: dict[str, Any], **tensors: bytes) -> Request:
         return _requests.control(self._model, message | {"request_id": self.request_id}, **tensors)
-
-    def _lost(self) -> _errors.OmniError:
-        return _errors.StageUnavailableError(f"{self._model} went down, and has lost this request")

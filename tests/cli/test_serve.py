@@ -6,13 +6,22 @@ import socket
 import sys
 import sysconfig
 import wave
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.drawing import pixels
-from tests.servers import port_flags, run, serve
+from tests.servers import (
+    abandoned_regions,
+    eventually,
+    has_ended,
+    operator,
+    port_flags,
+    region_of,
+    run,
+    serve,
+    stubs,
+)
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.server import Address
@@ -61,11 +70,11 @@ def test_a_stage_that_fails_to_load_gives_its_own_reason(tiny_chat, tmp_path):
     for shard in model.glob("*.safetensors"):
         shard.write_bytes(shard.read_bytes()[:1000])
     (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: chat.thinker, model: ./model}}")
-    before = set(Path("/dev/shm").iterdir())
+    before = abandoned_regions()
     message = refusal(tmp_path / "one.yaml", "--device=cpu")
     assert message.startswith("triton-omni: thinker failed to load: ")
     assert "is damaged" in message
-    assert set(Path("/dev/shm").iterdir()) <= before
+    assert abandoned_regions() <= before
 
 
 @pytest.mark.parametrize(
@@ -82,18 +91,26 @@ def test_an_unsuitable_machine_is_told_the_way_out(monkeypatch, tmp_path, module
         find_binary(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_chat, tmp_path, number):
     (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: chat.thinker}}")
-    before = set(Path("/dev/shm").iterdir())
-    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_chat) as server:
-        assert run("chat", "Hi", "--max-tokens=3", "--url", server.url).returncode == 0
+    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_chat) as server, operator(server) as client:
         children = psutil.Process(server.process.pid).children(recursive=True)
+        regions = [region_of(stub) for stub in stubs(server).values()]
+        client.collective_rpc("pause")
+        events = iter(client.stream("Hi", max_tokens=9, ignore_eos=True, acknowledge=True))
+        next(events)
+        eventually(lambda: "Serving" in server.output.read_text())
+        if number == signal.SIGKILL:
+            stubs(server)["thinker"].suspend()  # so that it cannot notice, and leave by itself
         server.process.send_signal(number)
-        assert server.process.wait(30) == 0
-    assert len(children) == 3
-    assert not psutil.wait_procs(children, timeout=5)[1]
-    assert set(Path("/dev/shm").iterdir()) <= before
+        if number != signal.SIGKILL:
+            eventually(lambda: client.status().draining)
+            client.collective_rpc("resume")
+            assert list(events)[-1].usage.completion_tokens == 9
+            assert server.process.wait(30) == 0
+    assert (len(children), len(regions)) == (4, 2)
+    eventually(lambda: all(map(has_ended, children)) and not any(each.exists() for each in regions), 10)
     assert "thinker is ready" in server.output.read_text()
 
 

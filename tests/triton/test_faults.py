@@ -15,7 +15,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.servers import active, becomes_idle, eventually, operator, serve, stubs
+from tests.servers import active, becomes_idle, eventually, has_ended, operator, region_of, serve, stubs
 from tests.triton.plain import infer
 from triton_omni_client import InternalError, OmniClient, OmniError, OverloadedError, StageUnavailableError
 
@@ -31,8 +31,8 @@ LONG = {"max_tokens": 4000, "ignore_eos": True}
 ENDLESS = {**LONG, "modalities": ["text", "audio"], "stages": {"talker": LONG}}
 HANDLER = """
 def shout(text, event):
-    if "confidential" in text:
-        raise ValueError(text)
+    if "!" in text and event["index"] == 1:
+        raise ValueError(f"It said {text}")
     return text.upper()
 """
 
@@ -46,12 +46,10 @@ def server(tiny_omni, tmp_path_factory):
         "talker": {"kind": "qwen3_omni.talker", "from": "thinker", "replicas": 2},
         "code2wav": {"kind": "qwen3_omni.code2wav", "from": "talker"},
     }
-    limits = {"max_requests": MOST, "max_output_bytes": 2**22}
+    limits = {"max_requests": MOST, "max_output_bytes": 2**21}
     pipeline = {"limits": limits, "handlers": {"text": "./own.py:shout"}, "stages": stages}
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
-    before = set(Path("/dev/shm").glob("triton-omni-*"))
     with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=2") as server:
-        server.regions = lambda: set(Path("/dev/shm").glob("triton-omni-*")) - before
         yield server
 
 
@@ -74,13 +72,12 @@ def test_a_request_that_raises_fails_alone_and_its_words_stay_out_of_the_log(ser
             lambda seed: client.generate("A confidential matter", seed=seed, **SPOKEN), range(3)
         )
         with pytest.raises(InternalError, match="ValueError"):
-            client.generate(reply="confidential", modalities=["text", "audio"], stream_interval=9)
+            client.generate(reply="!", modalities=["text", "audio"], n=2)
         assert all(reply.text == reply.text.upper() != "" for reply in others)
     becomes_idle(server)
     eventually(lambda: "log is" in server.output.read_text())
     log = Path(re.search(r"log is (\S+log)", server.output.read_text())[1]).read_text()
-    assert "ValueError at" in log and "own.py" in log and "A confidential" not in log
-    assert "ValueError: " not in log
+    assert "ValueError at" in log and "own.py" in log and "confidential" not in log and "said !" not in log
 
 
 def test_of_ten_times_too_many_requests_the_surplus_gets_429_at_once(server, client):
@@ -149,7 +146,8 @@ class Load:
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("model", ["thinker", "talker", "code2wav", "omni"])
 def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client, model, number):
-    victim, regions = stubs(server)[model], len(server.regions())
+    victim, region = stubs(server)[model], region_of(stubs(server)[model])
+    assert region.exists()
     client.collective_rpc("pause", stages=["talker"])  # so that one is sure to be on each replica
     caught = [iter(client.stream("Hi", **ENDLESS | {"max_tokens": 50}, timeout=60)) for _ in range(2)]
     [next(events) for events in caught]
@@ -163,7 +161,7 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client,
         for events in caught if model != "talker" else caught[:2]:
             try:
                 for each in events:
-                    if model in ("talker", "code2wav") and time.monotonic() > struck_at + 4:
+                    if time.monotonic() > struck_at + 3:  # it has been spared
                         client.abort(each.request_id)
             except OmniError as error:
                 errors.append(error.status)
@@ -182,8 +180,7 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client,
             assert spoken or model in ("thinker", "omni")
     becomes_idle(server, seconds=15)
     assert stubs(server)[model].pid != victim.pid
-    assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
-    assert len(server.regions()) == regions
+    assert has_ended(victim) and not region.exists()
 
 
 def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_told(server, client):
@@ -204,11 +201,12 @@ def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_t
         assert isinstance(plain.exception(timeout=10), InferenceServerException)
     eventually(lambda: not busy(), seconds=10)
     eventually(lambda: all(replicas(client).values()))
-    assert "omni is down: its process died. Loading it again in " in server.output.read_text()
+    assert "omni is down: its process died. Loading it again" in server.output.read_text()
 
 
 def test_shutdown_finishes_what_it_can_within_the_grace_and_leaves_nothing(server, client):
     processes = psutil.Process(server.process.pid).children(recursive=True)
+    regions = list(map(region_of, stubs(server).values()))
     client.collective_rpc("pause")
     with ThreadPoolExecutor() as pool:
         short, stuck = (
@@ -224,4 +222,4 @@ def test_shutdown_finishes_what_it_can_within_the_grace_and_leaves_nothing(serve
         assert short.result().usage.completion_tokens == 5
         assert "has shut down" in stuck.exception().message
     assert server.process.wait(30) == 0
-    assert not psutil.wait_procs(processes, timeout=5)[1] and not server.regions()
+    assert not psutil.wait_procs(processes, timeout=5)[1] and not any(each.exists() for each in regions)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.drawing import distance
 from tests.models.test_drawing import PROMPTS, SPAN_FAMILIES, Drawer
 from tests.models.test_drawing import test_qwen_images_thinker_chats_beside_its_caption as chats_and_draws
-from tests.servers import bare, eventually, stubs
+from tests.servers import bare, eventually, operator, stubs
 from triton_omni.pipeline.file import PRESETS
 from triton_omni_client import OmniClient
 
@@ -63,3 +63,15 @@ def test_the_picture_is_diffusers_own(server, tiny_drawers, family):
 
 def test_qwen_images_thinker_chats_beside_its_caption(server, tiny_drawers):
     chats_and_draws(server, tiny_drawers)
+
+
+def test_its_caches_are_reset_under_a_request_and_it_sleeps_and_wakes(server):
+    request = {"text": "word " * 40, "max_tokens": 40, "temperature": 0, "ignore_eos": True}
+    with operator(server, model="chat") as client:
+        before, text = client.generate(**request).text, ""
+        for number, event in enumerate(client.stream(**request)):
+            text += getattr(event, "text", "")
+            if number == 1:
+                assert not client.collective_rpc("reset_caches")[0].error
+        assert [client.collective_rpc(method)[0].error for method in ("sleep", "wake")] == [None, None]
+        assert client.generate(**request).text == text == before

@@ -42,18 +42,19 @@ def launched(args: argparse.Namespace, address: Address) -> Iterator[tuple[Pipel
         models = write_repository(pipeline, repository, catalog(), args.tiny)
         with tempfile.NamedTemporaryFile(prefix="triton-omni-", suffix=".log", delete=False) as file:
             log = Path(file.name)
-        server, ready = Server(binary, Path(folder), models, address, log), False
+        server, patient = Server(binary, Path(folder), models, address, log), False
         try:
             _show_loading(server, models, "GPU" if gpus else "CPU")
-            ready = True
+            patient = True
             yield pipeline, server
         except KeyboardInterrupt:
+            patient = False
             log.unlink(missing_ok=True)
             raise
         else:
             log.unlink(missing_ok=True)
         finally:
-            server.stop(at_once=not ready)
+            server.stop(at_once=not patient)
 
 
 def _gpu_memory_gb() -> list[float]:

@@ -1,6 +1,7 @@
 """Serve omni models on NVIDIA Triton."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(arguments)
+    gc.set_threshold(100_000)  # or importing torch takes a third longer
     try:
         return args.run(args)
     except BrokenPipeError:

@@ -1,5 +1,6 @@
 """The one entry point of a built `model.py`. Public: repositories that users have stored import it."""
 
+import gc
 import io
 import json
 import locale
@@ -24,8 +25,10 @@ class TritonPythonModel:
         name = args["model_name"]
         if watch := Watch.of_server():
             os.setpgid(0, 0)  # so that the processes that a stage starts can be ended with it
+        gc.disable()  # searching torch's modules for garbage, again and again, is a quarter of their import
         with reporting_failure(name):
             self._model = _start(args)
+        gc.enable()
         if watch:
             watch.beat(name, 0)
         report(name, "ready")

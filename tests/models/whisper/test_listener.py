@@ -4,7 +4,9 @@ import jiwer
 import numpy as np
 import pytest
 
+from tests import media
 from tests.engines.test_audio import encode, tone
+from tests.jobs import Driven
 from tests.models.piper.speaking import RATE, resample, speak, transcribe, words
 from triton_omni.engines.stage import Job
 from triton_omni.models.whisper import entry
@@ -35,10 +37,10 @@ def question():
 
 def add(stage, *files, wants=("transcript",), **params):
     sent = []
-    media = tuple(
+    given = tuple(
         Media("audio", Array("uint8", (len(file),), file), f"audio {n}") for n, file in enumerate(files, 1)
     )
-    job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=media), sent.append)
+    job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=given), sent.append)
     with job.guard():
         stage.add(job)
         stage._hearings[job.id].decoding.exception()  # so that the tests know which jobs share a batch
@@ -142,3 +144,24 @@ def test_another_kind_of_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(SetupError, match="this stage runs whisper"):
         entry.fetch(str(tmp_path))
+
+
+def test_a_draft_hears_the_windows_that_cannot_change_and_the_whole_hears_only_the_rest(tiny, monkeypatch):
+    def lengths(samples, partial=False):
+        heard.clear()
+        file = media.wav(samples)
+        given = (Media("audio", Array("uint8", (len(file),), file), partial=partial),)
+        job = Driven(tiny, wants=["transcript"], media=given).run()
+        return list(heard), job.sent[0].text
+
+    heard, transcribe_all, recording = [], tiny._recognizer.transcribe, media.noise(50)
+    monkeypatch.setattr(
+        tiny._recognizer,
+        "transcribe",
+        lambda each: heard.extend(len(w.samples) for w in each) or transcribe_all(each),
+    )
+    (first, last), whole = lengths(recording)
+    tiny.reset_caches()
+    assert lengths(recording[: 34 * media.RATE], partial=True) == ([], "")
+    assert lengths(recording[: 36 * media.RATE], partial=True)[0] == [first]
+    assert lengths(recording) == ([last], whole)
