@@ -1,4 +1,4 @@
-"""Send mixed requests to the tiny `any-to-any` preset, abort a tenth, and check every reply and the memory."""
+"""Send mixed requests to the tiny `any-to-any` preset, abort a tenth, and check replies and memory."""
 
 import argparse
 import asyncio

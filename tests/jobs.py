@@ -12,11 +12,22 @@ _ids = count()
 
 
 class Driven:
-    def __init__(self, stage, text=None, wants=("text",), seed=0, media=(), companion=None, **params):
+    def __init__(
+        self, stage, text=None, wants=("text",), seed=0, media=(), companion=None, draft=False, **params
+    ):
         self.stage, self.sent = stage, []
         turns = (Turn("user", text),) if isinstance(text, str) else tuple(text or ())
         start = Start(
-            str(next(_ids)), frozenset(wants), params, seed, 60, text is None, turns, media, companion
+            str(next(_ids)),
+            frozenset(wants),
+            params,
+            seed,
+            60,
+            text is None,
+            turns,
+            media,
+            companion,
+            draft=draft,
         )
         self.job = Job(start, self.sent.append)
         with torch.inference_mode(), self.job.guard():

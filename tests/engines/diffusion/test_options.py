@@ -58,8 +58,8 @@ def test_two_processes_that_hold_half_of_each_block_give_the_same_output(tiny_dr
         follower.kill()
         assert draw(stage, captions(thinker, "A cat.")).run().made(Failed)[0].status == 503
     finally:
-        follower.kill()
-        torch.distributed.destroy_process_group()
+        stage.close()
+    assert not torch.distributed.is_initialized()
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="on a CPU, torch.compile needs g++: apt install g++")

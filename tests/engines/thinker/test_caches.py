@@ -113,3 +113,15 @@ def test_a_full_cache_forgets_the_oldest_and_loses_no_page(load):
         assert_same(job.run(), alone)
     cache = stage._engine._decoder._cache
     assert sorted([*cache._free, *cache._idle]) == list(range(1, cache.capacity + 1))
+
+
+def test_a_draft_gives_nothing_and_leaves_only_the_rest_to_compute_until_the_caches_are_reset(load):
+    stage, files = load(), (picture(1),)
+    draft = Driven(stage, OPENING, ROWS, media=files, draft=True, max_tokens=20).run()
+    assert [each.completion_tokens for each in draft.sent] == [1]
+    warm = ask(stage, OPENING + "And a second?", files=files)
+    assert (sum(stage.prefilled) < 40, len(stage.encoded)) == (True, 1)
+    stage.reset_caches()
+    cold = ask(stage, OPENING + "And a second?", files=files)
+    assert (sum(stage.prefilled), len(stage.encoded)) == (cold.sent[-1].prompt_tokens - 1, 2)
+    assert_same(warm, cold)
