@@ -6,7 +6,7 @@ import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -27,6 +27,7 @@ class Running:
     process: subprocess.Popen
     address: Address
     output: Path
+    tls: dict = field(default_factory=dict)  # a client's arguments
 
     @property
     def url(self):
@@ -110,8 +111,30 @@ def has_ended(process):
     return True
 
 
+def metrics(server):
+    """Each sample of its metrics endpoint, as in `{'triton_omni_active_requests{pipeline="omni"}': 0.0}`."""
+    with urllib.request.urlopen(f"http://127.0.0.1:{server.address.metrics_port}/metrics") as page:
+        samples = [line.rpartition(" ") for line in page.read().decode().splitlines() if line[:1] != "#"]
+    return {name: float(value) for name, _, value in samples if name}
+
+
+def metric(server, name, **labels):
+    """Summed over the samples with those labels."""
+    wanted = [f"triton_omni_{name}{{", *(f'{key}="{value}"' for key, value in labels.items())]
+    return sum(value for sample, value in metrics(server).items() if all(each in sample for each in wanted))
+
+
+def certificate(folder):
+    """One for loopback that signs itself: its file, and its key's."""
+    key, file = folder / "key.pem", folder / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext"
+    names = "subjectAltName=IP:127.0.0.1,DNS:localhost"
+    subprocess.run([*command.split(), names, "-keyout", key, "-out", file], check=True, capture_output=True)
+    return file, key
+
+
 def operator(server, **options):
-    return OmniClient(server.url, token=operator_token(), **options)
+    return OmniClient(server.url, token=operator_token(), **server.tls, **options)
 
 
 def active(server, **options):

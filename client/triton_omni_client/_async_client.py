@@ -125,6 +125,16 @@ class AsyncOmniClient:
         event = await self._control(timeout + 10, type="collective_rpc", token=self._token, **fields)
         return _responses.to_rpc_results(event)
 
+    async def register_remote_replica(self, stage: str, url: str, *, timeout: float | None = None) -> None:
+        """Add that stage's replicas on the server at `url`. Waits until one has been greeted."""
+        await self._control(timeout, type="register_remote_replica", token=self._token, stage=stage, url=url)
+
+    async def unregister_remote_replica(self, stage: str, url: str, *, timeout: float | None = None) -> None:
+        """Send them no new request, and wait until their running ones have ended."""
+        await self._control(
+            timeout, type="unregister_remote_replica", token=self._token, stage=stage, url=url
+        )
+
     async def shutdown(self, *, timeout: float | None = None) -> None:
         """Have the server refuse new requests, finish the running ones, and stop."""
         await self._control(timeout, type="shutdown", token=self._token)

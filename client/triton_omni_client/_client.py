@@ -20,7 +20,7 @@ class OmniClient:
 
     `url` is the server's gRPC `host:port`, and `model` is the pipeline's name. The TLS settings
     are tritonclient's. `headers` go with every request, and `channel_args` to gRPC. `token` is the
-    server's TRITON_OMNI_TOKEN, which only `status`, `collective_rpc` and `shutdown` need.
+    server's TRITON_OMNI_TOKEN, which only an operator's methods need.
     """
 
     def __init__(
@@ -129,6 +129,14 @@ class OmniClient:
         fields = {"method": method, "args": args, "kwargs": kwargs, "stages": stages, "timeout": timeout}
         event = self._control(timeout + 10, type="collective_rpc", token=self._token, **fields)
         return _responses.to_rpc_results(event)
+
+    def register_remote_replica(self, stage: str, url: str, *, timeout: float | None = None) -> None:
+        """Add that stage's replicas on the server at `url`. Waits until one has been greeted."""
+        self._control(timeout, type="register_remote_replica", token=self._token, stage=stage, url=url)
+
+    def unregister_remote_replica(self, stage: str, url: str, *, timeout: float | None = None) -> None:
+        """Send them no new request, and wait until their running ones have ended."""
+        self._control(timeout, type="unregister_remote_replica", token=self._token, stage=stage, url=url)
 
     def shutdown(self, *, timeout: float | None = None) -> None:
         """Have the server refuse new requests, finish the running ones, and stop."""

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests import servers
 from triton_omni_client import (
     AudioEvent,
     DeadlineExceededError,
@@ -197,9 +198,7 @@ def test_the_http_address_is_told_from_the_grpc_one(omni_server):
 
 
 def test_tls_and_headers_reach_a_proxy(start_relay, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    certificate, key = servers.certificate(tmp_path)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
     context.load_cert_chain(certificate, key)
     context.verify_mode = ssl.CERT_REQUIRED

@@ -13,7 +13,7 @@ from triton_omni.engines.host import Host
 from triton_omni.orchestrator.link import Link
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import RequestError, unavailable
-from triton_omni.protocol.messages import Abort, Failed, Image, Media, Operate, StageInfo, Start
+from triton_omni.protocol.messages import Abort, Failed, Identity, Image, Media, Operate, StageInfo, Start
 
 
 class Echo:
@@ -56,7 +56,9 @@ class Pair:
         self.stage, self.heard, self.sizes, self.beats = Echo(), SimpleQueue(), [], []
         self.wire_is_whole = threading.Event()
         self.wire_is_whole.set()
-        self.host = Host(lambda: self.stage, "cpu", "secret", 3, self.beats.append)
+        self.host = Host(
+            lambda: self.stage, "cpu", "secret", Identity("echo", "", {}, 1), 3, self.beats.append
+        )
         self.link = Link("echo", self.carry, "secret", self.hear, max_bytes=2**24)
         self.link.meet(5)
 

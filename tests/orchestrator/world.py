@@ -143,7 +143,7 @@ class Recorder:
 class World:
     def __init__(self, replicas=1, handlers=None, **limits):
         pipeline = replace(PIPELINE, limits=Limits(**limits), handlers=handlers or {})
-        self.router = Router(pipeline, catalog(), "secret")
+        self.router = Router(pipeline, catalog(), "secret", connect=None, changed=None)
         for stage, each in self.router.replicas.of.items():
             each += [Counter(self.router, stage, f"{stage}_{number}") for number in range(replicas)]
         self.replicas = {each.name: each for stage in self.router.replicas.of.values() for each in stage}

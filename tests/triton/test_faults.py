@@ -15,7 +15,17 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.servers import active, becomes_idle, eventually, has_ended, operator, region_of, serve, stubs
+from tests.servers import (
+    active,
+    becomes_idle,
+    eventually,
+    has_ended,
+    metric,
+    operator,
+    region_of,
+    serve,
+    stubs,
+)
 from tests.triton.plain import infer
 from triton_omni_client import InternalError, OmniClient, OmniError, OverloadedError, StageUnavailableError
 
@@ -147,6 +157,7 @@ class Load:
 @pytest.mark.parametrize("model", ["thinker", "talker", "code2wav", "omni"])
 def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client, model, number):
     victim, region = stubs(server)[model], region_of(stubs(server)[model])
+    restarts = metric(server, "stage_restarts_total", replica=model)
     assert region.exists()
     client.collective_rpc("pause", stages=["talker"])  # so that one is sure to be on each replica
     caught = [iter(client.stream("Hi", **ENDLESS | {"max_tokens": 50}, timeout=60)) for _ in range(2)]
@@ -180,6 +191,7 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client,
             assert spoken or model in ("thinker", "omni")
     becomes_idle(server, seconds=15)
     assert stubs(server)[model].pid != victim.pid
+    assert metric(server, "stage_restarts_total", replica=model) == restarts + 1
     assert has_ended(victim) and not region.exists()
 
 

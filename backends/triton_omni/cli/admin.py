@@ -33,14 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     def action(name: str, summary: str) -> argparse.ArgumentParser:
         own = actions.add_parser(name.replace("_", "-"), help=summary, description=summary)
-        for option in ("url", "name"):  # also after the action
-            own.add_argument(f"--{option}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+        connection.add_arguments(own)
         return own
 
     action("status", "how each replica is; exits with 1 unless the pipeline is ready")
     action("describe", "what the pipeline takes and gives")
     action("abort", "stop requests").add_argument("request_ids", nargs="+", metavar="REQUEST_ID")
     action("shutdown", "finish the running requests, and stop")
+    for name, summary in (
+        ("register", "add a stage's replicas on another server"),
+        ("unregister", "drain and drop them"),
+    ):
+        own = action(f"{name}_remote_replica", summary)
+        own.add_argument("stage", metavar="STAGE")
+        own.add_argument("address", metavar="URL", help="HOST:PORT, or dns:///NAME:PORT")
     for method, arguments in METHODS.items():
         own = action(method, _SUMMARIES[method])
         for key in arguments.__struct_fields__:
@@ -53,8 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     action = args.action.replace("-", "_")
-    token = None if action in ("describe", "abort") else _token(args.url)
-    with OmniClient(args.url, model=args.name, token=token) as client:
+    settings = connection.settings(args)
+    token = None if action in ("describe", "abort") else _token(settings["url"])
+    with OmniClient(**settings, token=token) as client:
         if action == "status":
             _show(dataclasses.asdict(status := client.status(timeout=_TIMEOUT)))
             return int(not status.ready)
@@ -62,6 +69,8 @@ def run(args: argparse.Namespace) -> int:
             _show(dataclasses.asdict(client.describe(timeout=_TIMEOUT)))
         elif action == "abort":
             _show(client.abort(*args.request_ids))
+        elif action.endswith("remote_replica"):
+            getattr(client, action)(args.stage, args.address)
         elif action == "shutdown":
             client.shutdown(timeout=_TIMEOUT)
         else:

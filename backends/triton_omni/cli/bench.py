@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     if args.max_tokens:
         options["max_tokens"] = args.max_tokens
 
-    with OmniClient(args.url, model=args.name) as client:
+    with OmniClient(**connection.settings(args)) as client:
         offered = client.describe().modalities
         options["modalities"] = (
             args.modalities or [m for m in ("text", "audio") if m in offered] or offered[:1]
@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
         count = args.requests or max(8, 2 * concurrency)
         note(f"Sending {count} requests, {concurrency} at a time...")
         requests = [{"text": prompts[i % len(prompts)], **options} for i in range(count)]
-        reports.append(measure(args.url, requests, concurrency, args.name))
+        reports.append(measure(requests=requests, concurrency=concurrency, **connection.settings(args)))
     note("")
     print(printable(format_reports(reports)))
     return int(any(report.failures for report in reports))

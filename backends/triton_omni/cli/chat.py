@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.voice and "audio" not in files:
         raise SetupError("--voice: nothing is spoken without a file to save it in; add --out reply.wav")
 
-    with OmniClient(args.url, model=args.name) as client:
+    with OmniClient(**connection.settings(args)) as client:
         # Asked first, so that nobody types a turn to a server that is not there.
         description = client.describe()
         modalities = modalities_for(files, description)

@@ -11,50 +11,63 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from triton_omni.cli.options import chosen_pipeline, fetch_models, require_server
+from triton_omni.cli.options import chosen_pipeline, fetch_models, has_orchestrator, require_server
 from triton_omni.cli.reply import note
 from triton_omni.models import catalog
 from triton_omni.pipeline.checks import check_machine
 from triton_omni.pipeline.repository import write_repository
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.triton.binary import find_binary
+from triton_omni.triton.log import Log
 from triton_omni.triton.server import Address, Server
 
 
 @contextmanager
-def launched(args: argparse.Namespace, address: Address) -> Iterator[tuple[Pipeline, Server]]:
+def launched(
+    args: argparse.Namespace, address: Address, log_file: str | None = None
+) -> Iterator[tuple[Pipeline, Server]]:
     """The cheap checks come first. SIGTERM acts as Ctrl-C does, and either leaves nothing behind."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     pipeline = chosen_pipeline(args)
     address.check_free()
+    address.check_tls()
     with tempfile.TemporaryDirectory(prefix="triton-omni-", ignore_cleanup_errors=True) as folder:
         binary = find_binary(Path(folder))
         require_server()
-        gpus = [] if args.device == "cpu" else _gpu_memory_gb()
+        gpus = [] if args.device == "cpu" or not any(pipeline.replicas()) else _gpu_memory_gb()
         if args.device == "auto" and not gpus:
             pipeline = pipeline.on_cpu()
         check_machine(pipeline, gpus)
         if not args.tiny:
             fetch_models(pipeline)
         repository = Path(folder, "models")
-        models = write_repository(pipeline, repository, catalog(), args.tiny)
-        with tempfile.NamedTemporaryFile(prefix="triton-omni-", suffix=".log", delete=False) as file:
-            log = Path(file.name)
-        server, patient = Server(binary, Path(folder), models, address, log), False
+        models = write_repository(
+            pipeline, repository, catalog(), args.tiny, has_orchestrator(args, pipeline)
+        )
+        log = _open_log(log_file)
+        server, patient, well = Server(binary, Path(folder), models, address, log), False, False
         try:
             _show_loading(server, models, "GPU" if gpus else "CPU")
             patient = True
             yield pipeline, server
         except KeyboardInterrupt:
-            patient = False
-            log.unlink(missing_ok=True)
+            patient, well = False, True
             raise
         else:
-            log.unlink(missing_ok=True)
+            well = True
         finally:
             server.stop(at_once=not patient)
+            if well and log_file is None:
+                log.remove()
+
+
+def _open_log(file: str | None) -> Log:
+    if file is None:
+        with tempfile.NamedTemporaryFile(prefix="triton-omni-", suffix=".log", delete=False) as made:
+            file = made.name
+    return Log(None if file == "-" else Path(file))
 
 
 def _gpu_memory_gb() -> list[float]:

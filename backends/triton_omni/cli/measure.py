@@ -90,17 +90,19 @@ class Report:
         return sum(sample.audio_seconds for sample in self.samples) / self.elapsed
 
 
-def measure(url: str, requests: Sequence[Mapping[str, Any]], concurrency: int, name: str = "omni") -> Report:
+def measure(url: str, requests: Sequence[Mapping[str, Any]], concurrency: int, **settings: Any) -> Report:
     """Send each request once, from `concurrency` users who each send the next as their last one ends.
 
     A request is the keyword arguments of `OmniClient.stream`. Warming up is left to the caller.
     """
     if concurrency < 1:
         raise ValueError(f"concurrency is {concurrency}; it must be at least 1")
-    return asyncio.run(_measure(url, requests, concurrency, name))
+    return asyncio.run(_measure(AsyncOmniClient(url, **settings), requests, concurrency))
 
 
-async def _measure(url: str, requests: Sequence[Mapping[str, Any]], concurrency: int, name: str) -> Report:
+async def _measure(
+    client: AsyncOmniClient, requests: Sequence[Mapping[str, Any]], concurrency: int
+) -> Report:
     waiting = iter(requests)
     samples: list[Sample] = []
     failures: list[OmniError] = []
@@ -112,7 +114,7 @@ async def _measure(url: str, requests: Sequence[Mapping[str, Any]], concurrency:
             except OmniError as error:
                 failures.append(error)
 
-    async with AsyncOmniClient(url, model=name) as client:
+    async with client:
         await client.describe()  # connects, before the clock starts
         start = time.perf_counter()
         await asyncio.gather(*(user(client) for _ in range(concurrency)))

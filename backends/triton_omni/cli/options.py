@@ -8,6 +8,7 @@ from triton_omni.models import catalog
 from triton_omni.pipeline.file import PRESETS, read_pipeline
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.params import unknown
 
 
 def add_pipeline_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
@@ -22,12 +23,34 @@ def add_pipeline_arguments(parser: argparse.ArgumentParser, required: bool = Fal
     parser.add_argument(
         "--set", action="append", default=[], metavar="STAGE.KEY=VALUE", help="change a stage"
     )
+    parser.set_defaults(stages=None)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--tiny", action="store_true", help="use tiny random models, whose output is noise")
 
 
+def add_stages_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stages",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help="only these, of which the orchestrator is one, as `omni`; the others run on other servers",
+    )
+
+
+def has_orchestrator(args: argparse.Namespace, pipeline: Pipeline) -> bool:
+    return not args.stages or any(
+        each in ("omni", pipeline.name) and each not in pipeline.stages for each in args.stages
+    )
+
+
 def chosen_pipeline(args: argparse.Namespace) -> Pipeline:
     pipeline = read_pipeline(args.pipeline, catalog(), args.model, args.set)
+    for name in args.stages or ():
+        if name not in (known := {"omni", pipeline.name, *pipeline.stages}):
+            raise SetupError(f"--stages: {unknown('stage', name, known)}")
+        if name in pipeline.stages and not pipeline.stages[name].placement:
+            raise SetupError(f"--stages: {name} has `replicas: 0`; try --set {name}.replicas=1")
+    pipeline = pipeline.only(args.stages or pipeline.stages)
     if args.tiny:
         require_server()
         from transformers.utils import logging
@@ -50,6 +73,8 @@ def fetch_models(pipeline: Pipeline) -> None:
 
     kinds = catalog()
     for name, stage in pipeline.stages.items():
+        if not stage.placement:
+            continue
         note(f"{name}: {pipeline.model_of(name)}")
         try:
             kinds[stage.kind].fetch(pipeline.model_of(name))

@@ -1,16 +1,20 @@
 """A replica's end of the stage protocol, over any transport: who calls it, and what waits for each."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from triton_omni.engines.figures import Figures
 from triton_omni.engines.stage import Stage
 from triton_omni.engines.worker import Worker
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import unavailable
-from triton_omni.protocol.messages import Abort, Closing, FromStage, Opening
+from triton_omni.protocol.messages import Abort, Closing, FromStage, Identity, Opening
 from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
 
 _TICK_SECONDS = 0.25
@@ -30,20 +34,23 @@ class _Caller:
     leaving: deque[Packet] = field(default_factory=deque)  # the rest of an answer
     listener: Respond | None = None
     heartbeat_at: float = 0.0
+    may_send_until: float = 0.0
 
 
 class Host:
-    """`beat` is told the number of open jobs a few times a second, for as long as the stage is well."""
+    """`beat` is called a few times a second, for as long as the stage is well."""
 
     def __init__(
         self,
         load: Callable[[], Stage],
         device: str,
         token: str,
+        identity: Identity,
         max_step_seconds: float,
-        beat: Callable[[int], None] = lambda _: None,
+        beat: Callable[["Host"], None] = lambda _: None,
     ) -> None:
-        self._token, self._beat = token, beat
+        self.draining = False
+        self._token, self._identity, self._beat = token, identity, beat
         self._changed = threading.Condition()
         self._callers: dict[str, _Caller] = {}
         self._fault: str | None = None
@@ -51,6 +58,15 @@ class Host:
         self._worker = Worker(load, device, self._queue, max_step_seconds)
         self._sender = threading.Thread(target=self._send_all, daemon=True)
         self._sender.start()
+
+    @property
+    def active(self) -> int:
+        """Open jobs, and orchestrators elsewhere that may still send one."""
+        now, callers = time.monotonic(), list(self._callers.values())
+        return sum(len(each.jobs) + (now < each.may_send_until) for each in callers)
+
+    def figures(self) -> Figures:
+        return self._worker.figures()
 
     def call(self, packet: Packet, respond: Respond) -> None:
         """Responds once, now or later, unless it raises."""
@@ -95,7 +111,13 @@ class Host:
             with self._changed:
                 caller.jobs.update(each.job for each in call.messages if isinstance(each, Opening))
             self._worker.submit(head.caller, call.messages)
-        return wire.encode(Answer(report=self._worker.report))[0] if call.report else _NOTHING
+        if not call.report:
+            return _NOTHING
+        report = replace(self._worker.report, draining=self.draining and call.remote)
+        if call.remote:
+            last_chance = min(caller.may_send_until, time.monotonic() + _TICK_SECONDS)
+            caller.may_send_until = last_chance if report.draining else math.inf
+        return wire.encode(Answer(report=report, identity=self._identity if call.hello else None))[0]
 
     def _queue(self, name: str, messages: list[FromStage]) -> None:
         with self._changed:
@@ -140,7 +162,7 @@ class Host:
             if now - caller.called_at > wire.SILENCE_SECONDS + wire.HEARTBEAT_SECONDS:
                 self._forget(name)
         if not self._fault:
-            self._beat(sum(len(caller.jobs) for caller in list(self._callers.values())))
+            self._beat(self)
 
     def _forget(self, name: str) -> None:
         with self._changed:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from triton_omni.engines.profile import Profile
-from triton_omni.engines.stage import Adapting, Caching, Holding, Stage
+from triton_omni.engines.stage import Adapting, Caching, Holding, Paged, Stage
 from triton_omni.protocol.errors import RequestError, SetupError, Status, as_request_error, invalid
 from triton_omni.protocol.messages import Failed, Operate, Report, Result
 from triton_omni.protocol.operations import bind
@@ -47,6 +47,9 @@ class Resident:
     @property
     def runs(self) -> bool:
         return self._stage is not None and not self._paused
+
+    def kv_usage(self) -> float | None:
+        return stage.kv_usage() if isinstance(stage := self._stage, Paged) else None
 
     def operate(self, message: Operate, arrived: float, answer: Callable[[Result | Failed], None]) -> None:
         asked = _Asked(message.job, arrived + message.timeout, answer)

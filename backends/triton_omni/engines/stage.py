@@ -34,12 +34,13 @@ class Job:
         self.id = start.job
         self.start = start
         self.ended = False
+        self.advanced = False  # in this step
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self._send = send
         self._arrived = arrived or time.monotonic()
-        self._queued: float | None = None
-        self._began: float | None = None
+        self.queued: float | None = None
+        self.began: float | None = None
         self.deadline = self._arrived + start.timeout
 
     def params(self, kind: type[P]) -> P:
@@ -47,13 +48,15 @@ class Job:
 
     def queue(self) -> None:
         """Note that the job has the input that it needs to begin. Only the first call counts."""
-        self._queued = self._queued or time.monotonic()
+        self.queued = self.queued or time.monotonic()
 
     def begin(self) -> None:
-        """Note that work on the job begins. Only the first call counts."""
-        self._began = self._began or time.monotonic()
+        """Note that a step works on the job."""
+        self.advanced = True
+        self.began = self.began or time.monotonic()
 
     def emit(self, data: Data | Steered) -> None:
+        self.advanced = True
         if not self.ended and (not self.start.draft or isinstance(data, Transcript)):
             self._send(data)
 
@@ -63,8 +66,8 @@ class Job:
             raise CancelledError
 
     def finish(self, reason: FinishReason) -> None:
-        began = self._began or time.monotonic()
-        queued_ms, start_ms = 1000 * (began - (self._queued or began)), 1000 * (began - self._arrived)
+        began = self.began or time.monotonic()
+        queued_ms, start_ms = 1000 * (began - (self.queued or began)), 1000 * (began - self._arrived)
         self._end(Finished(self.id, reason, queued_ms, start_ms, self.prompt_tokens, self.completion_tokens))
 
     def fail(self, error: Exception) -> None:
@@ -111,6 +114,12 @@ class Steerable(Protocol):
 class Caching(Protocol):
     def reset_caches(self) -> None:
         """Running jobs go on unharmed."""
+
+
+@runtime_checkable
+class Paged(Protocol):
+    def kv_usage(self) -> float:
+        """The share of its KV cache that running jobs take. Called from another thread."""
 
 
 @runtime_checkable

@@ -123,6 +123,9 @@ class Talker(ABC):
         if (order := self._orders.pop(job.id, None)) and order.speech:
             self._decoder.remove(order.speech)
 
+    def kv_usage(self) -> float:
+        return self._decoder.kv_usage()
+
     def step(self) -> bool:
         for speech in self._decoder.admit():
             speech.job.begin()

@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 
 import torch
 
+from triton_omni.engines.figures import Figures, Tally
 from triton_omni.engines.pulse import Pulse
 from triton_omni.engines.resident import Resident
 from triton_omni.engines.stage import Job, Stage, Steerable
@@ -32,6 +33,7 @@ class Worker:
         self._made: dict[str, list[FromStage]] = defaultdict(list)  # by caller
         self._jobs: dict[str, Job] = {}
         self._broken: str | None = None
+        self._tally = Tally()
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(load, max_step_seconds, loaded), daemon=True)
         self._thread.start()
@@ -43,6 +45,10 @@ class Worker:
 
     def submit(self, caller: str, messages: Sequence[ToStage]) -> None:
         self._inbox.put((caller, messages, time.monotonic()))
+
+    def figures(self) -> Figures:
+        batch = self.report.info.limits.get("max_batch_size", 1)
+        return self._tally.figures(list(self._jobs.values()), batch, self._resident.kv_usage())
 
     def fault(self) -> str | None:
         """Why only a new process would help."""
@@ -72,9 +78,12 @@ class Worker:
             self._settle()
 
     def _step(self) -> bool:
+        began = time.monotonic()
         try:
             with self._pulse:
-                return self._resident.stage.step()
+                busy = self._resident.stage.step()
+            self._tally.count(time.monotonic() - began, self._jobs.values())
+            return busy
         except Exception as error:
             failure = as_request_error(error)
         for job in self._jobs.values():

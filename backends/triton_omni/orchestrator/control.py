@@ -54,6 +54,16 @@ class CollectiveRpc(Control, frozen=True):
     timeout: Annotated[float, Meta(gt=0, le=86_400)] = 600.0
 
 
+class Register(Control, frozen=True):
+    needs_token = True
+    stage: str
+    url: str
+
+
+class Unregister(Register, frozen=True):
+    pass
+
+
 class Shutdown(Control, frozen=True):
     needs_token = True
 
@@ -66,6 +76,8 @@ TYPES: dict[str, type[Control]] = {
     "ping": Ping,
     "status": AskStatus,
     "collective_rpc": CollectiveRpc,
+    "register_remote_replica": Register,
+    "unregister_remote_replica": Unregister,
     "shutdown": Shutdown,
 }
 

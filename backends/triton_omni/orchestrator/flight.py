@@ -15,7 +15,14 @@ from triton_omni.orchestrator.replicas import Replica, Replicas
 from triton_omni.orchestrator.request import Request
 from triton_omni.orchestrator.steering import Steering
 from triton_omni.pipeline.spec import Limits
-from triton_omni.protocol.errors import RequestError, Status, as_request_error, invalid, out_of_time
+from triton_omni.protocol.errors import (
+    RequestError,
+    Status,
+    as_request_error,
+    invalid,
+    out_of_time,
+    unavailable,
+)
 from triton_omni.protocol.messages import Data, Failed, Finished, FromStage, Start, Steered, Turn
 
 _MOST_STEERINGS = 8
@@ -33,6 +40,7 @@ class Flight:
         self.id, self.choices, self.size = request_id, request.options.n, request.size
         self.live: LiveInput | None = None  # while its input is open
         self.when_over: list[Callable[[str], None]] = []  # told its id
+        self.record = output.record
         self._output, self._replicas, self._limits = output, replicas, limits
         self._arrived = self._fed_at = time.monotonic()
         self._places: dict[str, Replica] = {}
@@ -56,7 +64,7 @@ class Flight:
             self.fail(as_request_error(error))
 
     def begin(self, request: Request, tasks: Mapping[str, Task]) -> None:
-        self.live, self.size = None, request.size
+        self.live, self.size, self.record.began = None, request.size, time.monotonic()
         self._drop_draft()
         for index in range(self.choices):
             choice = self._choice(index, tasks)
@@ -111,6 +119,12 @@ class Flight:
     def fail(self, error: RequestError) -> None:
         self._output.fail(error)
         self._stop()
+
+    def cancel(self) -> None:
+        """For a client that has gone."""
+        if not self._output.closed:
+            self.record.outcome = "cancelled"
+        self.fail(unavailable("its client has gone"))
 
     def tick(self, now: float) -> None:
         if now - self._arrived > self._limits.max_request_seconds:

@@ -1,5 +1,7 @@
 """One job, as the orchestrator sees it."""
 
+from collections import Counter
+
 from triton_omni.orchestrator.replicas import Replica, Replicas, takes_jobs
 from triton_omni.protocol.errors import RequestError, Status
 from triton_omni.protocol.messages import Abort, Closing, Failed, FromStage, Start, ToStage
@@ -21,7 +23,7 @@ class Leg:
         if not takes_jobs(self.replica):
             self.replica = self._replicas.pick(self.stage)
         self._open(start)
-        self._unanswered = [start] if len(self._replicas.of[self.stage]) > 1 else None
+        self._unanswered = [start]
 
     def send(self, message: ToStage) -> None:
         if self.open and not self._aborted:
@@ -40,7 +42,7 @@ class Leg:
         unanswered, self._unanswered = self._unanswered, None
         if isinstance(message, Closing):
             self.open = False
-            self._replicas.placed[self.replica] -= 1
+            self._replicas.placed -= Counter([self.replica])  # which drops a replica that has no job
         if not (unanswered and isinstance(message, Failed) and message.status is Status.STAGE_UNAVAILABLE):
             return True
         try:

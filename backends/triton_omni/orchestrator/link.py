@@ -1,5 +1,6 @@
 """The orchestrator's connection to one replica, over any transport that can answer a call."""
 
+import re
 import secrets
 import threading
 import time
@@ -7,13 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
+from triton_omni.pipeline.identity import difference
 from triton_omni.protocol import wire
-from triton_omni.protocol.errors import RequestError, Status, unavailable
+from triton_omni.protocol.errors import RequestError, Status, invalid, unavailable
 from triton_omni.protocol.messages import (
     Abort,
     Closing,
     Failed,
     FromStage,
+    Identity,
     Opening,
     Report,
     Result,
@@ -21,6 +26,8 @@ from triton_omni.protocol.messages import (
     ToStage,
 )
 from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
+
+_PREFIX = re.compile(r"^\d{3} [a-z_]+: ")
 
 Transport = Callable[[Packet], Packet]
 Deliver = Callable[["Link", Sequence[FromStage]], None]
@@ -40,7 +47,20 @@ class _Session:
 class Link:
     """One thread greets the replica, and sends all that is queued. While jobs are open, another listens."""
 
-    def __init__(self, name: str, transport: Transport, token: str, deliver: Deliver, max_bytes: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        transport: Transport,
+        token: str,
+        deliver: Deliver,
+        max_bytes: int,
+        expected: Identity | None = None,
+    ) -> None:
+        """One to another server has the identity that it expects there."""
+        self.identity: Identity | None = None
+        self.refusal: RequestError | None = None  # of the last greeting
+        self.leaving = False  # it takes no new job
+        self._expected = expected
         self.name, self.cause = name, "it has not answered yet"
         self._transport, self._token, self._deliver, self._max_bytes = transport, token, deliver, max_bytes
         self._changed = threading.Condition()
@@ -55,7 +75,9 @@ class Link:
 
     @property
     def state(self) -> str:
-        return self._report.state if self._session and self._report else "down"
+        if not (self._session and (report := self._report)):
+            return "down"
+        return "draining" if self.leaving or report.draining else report.state
 
     @property
     def info(self) -> StageInfo | None:
@@ -119,7 +141,7 @@ class Link:
             self._attempt = session = _Session()
             began = time.monotonic()
             try:
-                report = self._call(session, hello=True, report=True).report
+                report = self._greet(session)
                 with self._changed:
                     if self._writer is threading.current_thread():
                         self._session, self._report, self._patience = session, report, wire.SILENCE_SECONDS
@@ -127,11 +149,19 @@ class Link:
                 self._write(session)
             except Exception as error:
                 self._break(session, _cause(error))
+                self.refusal = _refusal(error)
                 with self._changed:
                     self._greetings += 1
                     self._changed.notify_all()
                     pause = min(1.0, 0.25 + time.monotonic() - began)
                     self._changed.wait_for(lambda: self._greetings < self._wanted, pause)
+
+    def _greet(self, session: _Session) -> Report | None:
+        answer = self._call(session, hello=True, report=True)
+        if self._expected and answer.identity and (other := difference(self._expected, answer.identity)):
+            raise invalid(other)
+        self.identity, self.refusal = answer.identity, None
+        return answer.report
 
     def _write(self, session: _Session) -> None:
         report_at = time.monotonic() + wire.HEARTBEAT_SECONDS
@@ -157,7 +187,8 @@ class Link:
                     for message in messages:
                         if isinstance(message, Closing):
                             session.jobs.discard(message.job)
-                            self._note(session, message.report if isinstance(message, Result) else None)
+                        if isinstance(message, Result) and self._report:
+                            self._note(session, replace(message.report, draining=self._report.draining))
                 self._deliver(self, messages)
         except Exception as error:
             self._break(session, _cause(error))
@@ -168,7 +199,9 @@ class Link:
             return session.listening
 
     def _call(self, session: _Session, **fields: Any) -> Answer:
-        packets = wire.encode(Call(wire.VERSION, self._token, session.caller, **fields))
+        packets = wire.encode(
+            Call(wire.VERSION, self._token, session.caller, remote=bool(self._expected), **fields)
+        )
         answers = [self._exchange(session, packet) for packet in packets][-1:]
         while wire.read_head(answers[-1]).more:
             answers.append(self._exchange(session, packets[0]))
@@ -184,7 +217,7 @@ class Link:
 
     def _note(self, session: _Session, report: Report | None) -> None:
         with self._changed:
-            if report and self._report and session is self._session and report.serial > self._report.serial:
+            if report and self._report and session is self._session and report.serial >= self._report.serial:
                 self._report = report
 
     def _break(self, session: _Session, cause: str) -> None:
@@ -202,4 +235,9 @@ def _cause(error: Exception) -> str:
         return "its process has died or is frozen"
     if "is not ready" in text or "unknown model" in text:
         return "it is not loaded"
-    return text.rpartition("503 stage_unavailable: ")[2]
+    return _PREFIX.sub("", text)
+
+
+def _refusal(error: Exception) -> RequestError:
+    """Another model, protocol or token is the operator's mistake."""
+    return (invalid if re.match("40[03] ", str(error)) else unavailable)(_cause(error))

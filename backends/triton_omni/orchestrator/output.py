@@ -8,6 +8,7 @@ from typing import Any
 
 from triton_omni.orchestrator.client import Client, Response
 from triton_omni.orchestrator.ids import INSTANCE
+from triton_omni.orchestrator.record import Record
 from triton_omni.orchestrator.request import Request
 from triton_omni.protocol.errors import RequestError, Status
 from triton_omni.protocol.messages import (
@@ -43,6 +44,7 @@ class Output:
 
     def __init__(self, client: Client, request_id: str, request: Request, max_bytes: int) -> None:
         self.closed = False
+        self.record = Record(request_id)
         self._client, self._id, self._max_bytes = client, request_id, max_bytes
         self._kind, self._options = request.output_kind, request.options
         self._writes_text = "text" in request.modalities
@@ -56,6 +58,7 @@ class Output:
     def add(self, index: int, data: Data) -> None:
         kept, stream = self._choices[index], stream_of(data)
         fields, content = self._shown(data)
+        self.record.gave(stream)
         if self._kind == "final_only":
             self._count(len(content))
             if isinstance(data, ToolCall):
@@ -94,12 +97,14 @@ class Output:
             words = {s: outputs.pop(s).decode() for s in ("transcript", "reasoning") if s in outputs}
             event |= kept.fields | words
         self._left -= 1
+        self.record.done(summary)
         if not self.closed:
             self._client.send(Response(event, outputs, final=not self._left))
         self.closed |= not self._left
 
     def fail(self, error: RequestError) -> None:
         if not self.closed:
+            self.record.failed(error)
             self.closed = True
             self._client.fail(error)
 

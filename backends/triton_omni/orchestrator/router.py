@@ -1,9 +1,10 @@
-"""All that is under way, and where each message belongs. It has no thread and does no I/O."""
+"""All that is under way, and where each message belongs. It does no I/O."""
 
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from triton_omni.orchestrator import control, surveys
@@ -15,6 +16,8 @@ from triton_omni.orchestrator.ids import INSTANCE, new_id, was_issued
 from triton_omni.orchestrator.live import LiveInput
 from triton_omni.orchestrator.plan import Planner
 from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.record import Record
+from triton_omni.orchestrator.remotes import Connect, Place, Remotes
 from triton_omni.orchestrator.replicas import Replica, Replicas
 from triton_omni.orchestrator.request import Request, parse_request
 from triton_omni.pipeline.spec import Pipeline
@@ -26,8 +29,17 @@ from triton_omni.protocol.messages import FromStage
 class Router:
     """`submit` is called by one thread at a time, and parses outside the lock. The rest may come from any."""
 
-    def __init__(self, pipeline: Pipeline, catalog: Catalog, token: str) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        catalog: Catalog,
+        token: str,
+        connect: Connect,
+        changed: Callable[[list[Place]], None],
+    ) -> None:
         self.replicas = Replicas(pipeline.stages)
+        self.remotes = Remotes(pipeline, self.replicas, connect, changed)
+        self.records: deque[Record] = deque(maxlen=10_000)  # of requests that are over, for its owner to take
         self._pipeline, self._catalog, self._token = pipeline, catalog, token
         self._planner, self._handlers = Planner(pipeline, catalog), Handlers(pipeline.handlers)
         self._lock = threading.Lock()
@@ -50,6 +62,7 @@ class Router:
     def submit(self, received: Received, client: Client) -> str | None:
         """The id by which to cancel it, if it is a request that was admitted."""
         fields: dict[str, Any] = {}
+        record = Record()
         try:
             if "control" not in received.strings:
                 return self._admit(received, client)
@@ -57,7 +70,8 @@ class Router:
             self._control(control.parse_control(fields, received, self._token), received, client)
         except Exception as error:
             if "control" not in received.strings:
-                client.fail(as_request_error(error))
+                client.fail(refusal := as_request_error(error))
+                self._keep(record.failed(refusal))
             else:
                 refuse(
                     client, as_request_error(error), **{k: fields[k] for k in fields.keys() & {"event_id"}}
@@ -76,7 +90,7 @@ class Router:
         """For a client that has gone."""
         with self._lock:
             if flight := self._flights.get(request_id):
-                flight.fail(unavailable("its client has gone"))
+                flight.cancel()
                 self._close_if_over(flight)
 
     def drain(self, closes_at: float = math.inf) -> None:
@@ -86,6 +100,7 @@ class Router:
     def tick(self) -> None:
         now = time.monotonic()
         with self._lock:
+            self.remotes.tick()
             works: list[Flight | Collective] = [*self._flights.values(), *self._operations.values()]
             for work in works:
                 if isinstance(work, Flight) and self._closes_at is not None and now > self._closes_at:
@@ -153,6 +168,10 @@ class Router:
                     work = Collective(new_id(), message, self.replicas, self._has_loras, client)
                     self._operations[work.id] = work
                     self._close_if_over(work)
+                case control.Unregister():
+                    self.remotes.unregister(message.stage, message.url, client)
+                case control.Register():
+                    self.remotes.register(message.stage, message.url, client)
                 case control.Shutdown():
                     answer(client, "ok")
                     self.drain()
@@ -205,11 +224,15 @@ class Router:
     def _has_loras(self, stage: str) -> bool:
         return "loras" in self._catalog[self._pipeline.stages[stage].kind].options.__struct_fields__
 
+    def _keep(self, record: Record) -> None:
+        record.ended = time.monotonic()
+        self.records.append(record)
+
     def _close_if_over(self, work: Flight | Collective) -> None:
         if work.over and isinstance(work, Collective):
             del self._operations[work.id]
         elif work.over and isinstance(work, Flight):
-            del self._flights[work.id]
+            self._keep(self._flights.pop(work.id).record)
             for told in work.when_over:
                 told(work.id)
 

@@ -31,6 +31,8 @@ def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
             _check_source(pipeline, name, catalog)
             _check_gpus(stage, catalog[stage.kind])
             _check_engine(stage)
+            for url in stage.remote:
+                check_url(url)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         try:
@@ -43,6 +45,8 @@ def check_pipeline(pipeline: Pipeline, catalog: Catalog) -> None:
     for modality in MODALITIES:
         if len(givers := givers_of(modality, pipeline, catalog)) > 1:
             raise ValueError(f"{' and '.join(givers)} both give {modality}; a pipeline has one such stage")
+    if (tls := pipeline.remote_tls) and (tls.private_key is None) != (tls.certificate_chain is None):
+        raise ValueError("remote_tls: private_key and certificate_chain are given together")
     given = [modality for modality in MODALITIES if givers_of(modality, pipeline, catalog)]
     for modality, path in pipeline.handlers.items():
         if modality not in given:
@@ -60,6 +64,15 @@ def givers_of(modality: str, pipeline: Pipeline, catalog: Catalog) -> list[str]:
         if modality in kind.gives and not (pipeline.stages[name].source and modality in kind.takes)
     ]
     return [name for name in givers if not kinds[name].open_ended] or givers
+
+
+def check_url(url: str) -> None:
+    if not (found := re.fullmatch(r"(dns:///)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", url, re.ASCII)) or (
+        not 0 < int(found[3]) < 2**16 or found[2] in ("unix", "unix-abstract", "vsock")
+    ):
+        raise ValueError(
+            f"{url[:80]!r} is no gRPC address; write HOST:PORT, or dns:///NAME:PORT for all of a name's"
+        )
 
 
 def _check_source(pipeline: Pipeline, name: str, catalog: Catalog) -> None:

@@ -96,6 +96,8 @@ def _with_folder(section: dict[str, Any], base: Path) -> dict[str, Any]:
         section["model"] = _located(section["model"], base)
     if isinstance(section.get("loras"), dict):
         section["loras"] = {name: _located(source, base) for name, source in section["loras"].items()}
+    if isinstance(section.get("remote_tls"), dict):
+        section["remote_tls"] = {key: _located(file, base) for key, file in section["remote_tls"].items()}
     if isinstance(section.get("handlers"), dict):
         section["handlers"] = {name: _handler(path, base) for name, path in section["handlers"].items()}
     return section
@@ -144,8 +146,8 @@ def _stage(name: str, values: dict[str, Any], catalog: Catalog) -> StageSpec:
         stage = convert({key: value for key, value in values.items() if key in common}, StageSpec)
         if (kind := catalog.get(stage.kind)) is None:
             raise ValueError(unknown("kind", stage.kind, catalog))
-        if own.get("offload") == "layerwise" and len(stage.placement[0]) > 1:
-            own.setdefault("shards", len(stage.placement[0]))
+        if own.get("offload") == "layerwise" and (count := max(map(len, stage.placement), default=0)) > 1:
+            own.setdefault("shards", count)
         options = msgspec.to_builtins(convert(own, kind.options, common))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None

@@ -1,5 +1,6 @@
 """A pipeline as a Triton model repository."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -42,14 +43,26 @@ _OMNI_OUTPUTS = {
     "video_output": ("STRING", 1),
     "latents_output": ("FP32", -1),
 }
-_STAGE_INPUTS = {"message": ("UINT8", -1), "payload": ("UINT8", -1)}
-_STAGE_OUTPUTS = {"message_output": ("UINT8", -1), "payload_output": ("UINT8", -1)}
+CALL, ANSWER = ("message", "payload"), ("message_output", "payload_output")
+_STAGE_INPUTS, _STAGE_OUTPUTS = dict.fromkeys(CALL, ("UINT8", -1)), dict.fromkeys(ANSWER, ("UINT8", -1))
 
 
-def write_repository(pipeline: Pipeline, out: Path, catalog: Catalog, tiny: bool = False) -> list[str]:
+def write_repository(
+    pipeline: Pipeline,
+    out: Path,
+    catalog: Catalog,
+    tiny: bool = False,
+    orchestrator: bool = True,
+    environment: str | None = None,
+) -> list[str]:
     """Replaces this pipeline's models in `out` and leaves all others. Returns their names."""
-    configs = {pipeline.name: _config(pipeline.name, _OMNI_INPUTS, _OMNI_OUTPUTS, [], {})}
-    configs |= {replica.name: _stage_config(replica) for replica in pipeline.replicas()}
+    shared = {"EXECUTION_ENV_PATH": environment} if environment else {}
+    configs = (
+        {pipeline.name: _config(pipeline.name, _OMNI_INPUTS, _OMNI_OUTPUTS, [], shared)}
+        if orchestrator
+        else {}
+    )
+    configs |= {replica.name: _stage_config(replica, shared) for replica in pipeline.replicas()}
     own = [file.parent for file in out.glob(f"*/{PIPELINE_FILE}") if _belongs_to(file, pipeline.name)]
     for name in configs:
         if (out / name).exists() and out / name not in own:
@@ -61,12 +74,12 @@ def write_repository(pipeline: Pipeline, out: Path, catalog: Catalog, tiny: bool
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out, prefix=".") as scratch:
         if tiny:
-            pipeline = _write_tiny_models(pipeline, Path(scratch), catalog)
+            pipeline = _write_tiny_models(pipeline, Path(scratch), next(iter(configs)), catalog)
         for name, config in configs.items():
             folder = Path(scratch, name)
             (folder / "1").mkdir(parents=True)
             (folder / "1" / "model.py").write_text(_MODEL_PY)
-            (folder / "config.pbtxt").write_text(config)
+            (folder / "config.pbtxt").write_text(config, "utf-8")
             (folder / PIPELINE_FILE).write_text(pipeline_text(pipeline))
         for old in own:
             shutil.rmtree(old)
@@ -83,9 +96,10 @@ def _belongs_to(file: Path, name: str) -> bool:
     return isinstance(stored, dict) and "format" in stored and stored.get("name") == name
 
 
-def _write_tiny_models(pipeline: Pipeline, out: Path, catalog: Catalog) -> Pipeline:
+def _write_tiny_models(pipeline: Pipeline, out: Path, keeper: str, catalog: Catalog) -> Pipeline:
+    """Into the folder of the model `keeper`. Also those of remote stages, which are compared with them."""
     for name, stage in pipeline.stages.items():
-        folder = Path(pipeline.name, "tiny", stage.kind.partition(".")[0])
+        folder = Path(keeper, "tiny", stage.kind.partition(".")[0])
         if not (out / folder).exists():
             (out / folder).mkdir(parents=True)
             catalog[stage.kind].function("write_tiny")(out / folder)
@@ -93,9 +107,9 @@ def _write_tiny_models(pipeline: Pipeline, out: Path, catalog: Catalog) -> Pipel
     return msgspec.structs.replace(pipeline, model=None)
 
 
-def _stage_config(replica: Replica) -> str:
+def _stage_config(replica: Replica, shared: Mapping[str, str]) -> str:
     parameters = {"stage": replica.stage, "FORCE_CPU_ONLY_INPUT_TENSORS": "no" if replica.gpus else "yes"}
-    return _config(replica.name, _STAGE_INPUTS, _STAGE_OUTPUTS, replica.gpus, parameters)
+    return _config(replica.name, _STAGE_INPUTS, _STAGE_OUTPUTS, replica.gpus, {**parameters, **shared})
 
 
 _Tensors = Mapping[str, tuple[str, int]]
@@ -121,6 +135,13 @@ def _config(
         tensors("input", inputs, " optional: true"),
         tensors("output", outputs, ""),
         f"instance_group [ {{ count: 1 kind: {kind} }} ]",
-        *(f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in parameters.items()),
+        *(
+            f'parameters {{ key: "{k}" value {{ string_value: {_quoted(v)} }} }}'
+            for k, v in parameters.items()
+        ),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,6 +1,6 @@
 """What a pipeline file says, and the Triton models that follow from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -33,7 +33,8 @@ class StageSpec(Struct, frozen=True):
     source: str | None = msgspec.field(default=None, name="from")
     model: _Model | None = None
     gpus: list[_Gpu | list[_Gpu]] | None = None  # of each replica, or a list for each; empty for the CPU
-    replicas: Annotated[int, Meta(ge=1, le=64)] | None = None
+    replicas: Annotated[int, Meta(ge=0, le=64)] | None = None  # on this machine
+    remote: list[str] = msgspec.field(default_factory=list)  # other servers that run it
     engine: Literal["auto", "vllm", "native"] = "auto"
     engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -50,6 +51,8 @@ class StageSpec(Struct, frozen=True):
     @property
     def placement(self) -> list[list[int]]:
         """The GPUs of each replica."""
+        if self.replicas == 0:
+            return []
         if lists := [gpus for gpus in self.gpus or () if isinstance(gpus, list)]:
             return lists
         return [[gpu for gpu in self.gpus or () if isinstance(gpu, int)]] * (self.replicas or 1)
@@ -64,6 +67,14 @@ class Replica:
     gpus: list[int]
 
 
+class Tls(Struct, frozen=True):
+    """Paths of PEM files."""
+
+    root_certificates: str | None = None
+    private_key: str | None = None
+    certificate_chain: str | None = None
+
+
 class Pipeline(Struct, frozen=True):
     stages: dict[str, StageSpec]
     format: int = FORMAT
@@ -72,12 +83,15 @@ class Pipeline(Struct, frozen=True):
     system_prompt: str | None = None
     limits: Limits = Limits()
     handlers: dict[str, str] = msgspec.field(default_factory=dict)  # by modality
+    remote_tls: Tls | None = None
 
     def replicas(self) -> Iterator[Replica]:
-        prefix = "" if self.name == "omni" else f"{self.name}_"
         for name, stage in self.stages.items():
             for index, gpus in enumerate(stage.placement):
-                yield Replica(f"{prefix}{name}_{index}" if index else prefix + name, name, gpus)
+                yield Replica(self.replica_name(name, index), name, gpus)
+
+    def replica_name(self, stage: str, index: int) -> str:
+        return ("" if self.name == "omni" else f"{self.name}_") + (f"{stage}_{index}" if index else stage)
 
     def model_of(self, stage: str) -> str:
         return self.stages[stage].model or self.model or ""
@@ -103,9 +117,16 @@ class Pipeline(Struct, frozen=True):
         stages = self.stages | {stage: msgspec.structs.replace(self.stages[stage], **changes)}
         return msgspec.structs.replace(self, stages=stages)
 
+    def only(self, stages: Container[str]) -> "Pipeline":
+        """The others run elsewhere."""
+        part = self
+        for name in self.stages:
+            part = part if name in stages else part.changed(name, replicas=0)
+        return part
+
     def on_cpu(self) -> "Pipeline":
         moved = self
         for name, stage in self.stages.items():
             count = len(stage.placement)
-            moved = moved.changed(name, gpus=[], replicas=count if count > 1 else None)
+            moved = moved.changed(name, gpus=[], replicas=None if count == 1 else count)
         return moved

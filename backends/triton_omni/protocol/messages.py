@@ -231,6 +231,16 @@ class Report(Struct, frozen=True):
     serial: int  # a later one has a higher
     state: Literal["ready", "paused", "asleep"]
     info: StageInfo
+    draining: bool = False  # its server is stopping, so orchestrators elsewhere should send no new job
+
+
+class Identity(Struct, frozen=True):
+    """What a replica runs."""
+
+    kind: str
+    model: str
+    files: dict[str, str]  # a fingerprint of each, if the model is a folder that this machine has
+    replicas: int  # of its stage, on its server
 
 
 class Result(Message, frozen=True):

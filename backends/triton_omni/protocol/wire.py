@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from triton_omni.protocol.errors import RequestError, Status, invalid
-from triton_omni.protocol.messages import Array, FromStage, Message, Report, Struct, ToStage
+from triton_omni.protocol.messages import Array, FromStage, Identity, Message, Report, Struct, ToStage
 
 VERSION = 2
 HEARTBEAT_SECONDS = 1.0
@@ -37,6 +37,7 @@ class Call(Struct, frozen=True):
     messages: Sequence[ToStage] = ()
     hello: bool = False
     listen: bool = False
+    remote: bool = False  # the caller is in another Triton
     report: bool = False  # asks for one
     more: bool = False  # the payload is only a leading part of the next call's
 
@@ -44,6 +45,7 @@ class Call(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     messages: Sequence[FromStage] = ()
     report: Report | None = None
+    identity: Identity | None = None  # for `hello`
     more: bool = False
 
 

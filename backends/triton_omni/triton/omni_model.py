@@ -1,35 +1,49 @@
-"""The `omni` model: Triton's requests go to the router, and its links reach the stages by BLS."""
+"""The `omni` model: Triton's requests go to the router, and its links reach the stages by BLS or gRPC."""
 
 import json
 import math
+import threading
 from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_omni.orchestrator.link import Link
+from triton_omni.orchestrator.link import Link, Transport
 from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.replicas import takes_jobs
 from triton_omni.orchestrator.router import Router
+from triton_omni.pipeline.identity import identity_of
+from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import as_request_error
 from triton_omni.protocol.kinds import Catalog
+from triton_omni.protocol.messages import Identity
 from triton_omni.protocol.wire import Packet
 from triton_omni.triton.clients import Clients
-from triton_omni.triton.stub import ANSWER, CALL, to_packet, to_tensors
+from triton_omni.triton.metrics import OmniMetrics
+from triton_omni.triton.remote import Remote
+from triton_omni.triton.status import log_request
+from triton_omni.triton.stub import to_packet, to_tensors
 from triton_omni.triton.tokens import operator_token, stage_token
 from triton_omni.triton.watch import Watch
 
 
 class OmniModel:
     def __init__(self, pipeline: Pipeline, catalog: Catalog) -> None:
-        self._name, self._watch = pipeline.name, Watch.of_server()
-        self._router = router = Router(pipeline, catalog, operator_token())
-        self._links: list[Link] = []
+        self._pipeline, self._name, self._token = pipeline, pipeline.name, stage_token()
+        self._watch = watch = Watch.of_server()
+        keep = watch.keep_remotes if watch else lambda _: None
+        self._router = router = Router(pipeline, catalog, operator_token(), self._connect, keep)
+        router.remotes.add(watch.remotes() if watch else ())
+        self._identities = {stage: identity_of(pipeline, stage) for stage in pipeline.stages}
+        self._links = []
         for replica in pipeline.replicas():
-            transport, deliver = partial(_call, replica.name), partial(router.hear, replica.stage)
-            link = Link(replica.name, transport, stage_token(), deliver, pipeline.limits.max_buffer_bytes)
-            router.replicas.of[replica.stage].append(link)
-            self._links.append(link)
+            self._links.append(self._link(replica.stage, replica.name, partial(_call, replica.name)))
+            router.replicas.of[replica.stage].append(self._links[-1])
+        self._metrics = OmniMetrics(self._name, watch.restarts(self._name) if watch else 0)
+        self._closed = threading.Event()
+        self._recorder = threading.Thread(target=self._record_all, daemon=True)
+        self._recorder.start()
         self._clients = Clients(router.cancel, self._poll)
         self._clients.start()
 
@@ -51,10 +65,32 @@ class OmniModel:
         self._clients.close()
         for link in self._links:
             link.close()
+        self._router.remotes.close()
+        self._closed.set()
+        self._recorder.join()
+        self._metrics.close()
+
+    def _link(self, stage: str, name: str, transport: Transport, expected: Identity | None = None) -> Link:
+        deliver, most = partial(self._router.hear, stage), self._pipeline.limits.max_buffer_bytes
+        return Link(name, transport, self._token, deliver, most, expected)
+
+    def _connect(self, stage: str, model: str, address: str, host: str) -> Link:
+        transport = Remote(model, address, host, self._pipeline.remote_tls)
+        return self._link(stage, f"{model}@{address}", transport, self._identities[stage])
+
+    def _record_all(self) -> None:
+        router, closed = self._router, False
+        while not closed:
+            closed = self._closed.wait(0.1)
+            while router.records:
+                self._metrics.count(record := router.records.popleft())
+                log_request(record.line())
+            ready = {stage: sum(map(takes_jobs, each)) for stage, each in router.replicas.of.items()}
+            self._metrics.show(router.active, ready)
 
     def _poll(self) -> None:
         self._router.tick()
-        for link in self._links:
+        for link in (*self._links, *self._router.remotes.links):
             link.watch()
         if self._watch:
             if (closes_at := self._watch.closes_at) is not None:

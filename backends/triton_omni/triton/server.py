@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from typing import IO
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton import sweeper
 from triton_omni.triton.binary import Binary
+from triton_omni.triton.log import Log
 from triton_omni.triton.status import ModelStatus, read_status
 from triton_omni.triton.watch import Watch
 
@@ -36,6 +38,10 @@ class Address:
     http_port: int
     grpc_port: int
     metrics_port: int
+    # For the gRPC port: PEM files. With `ca`, a client needs a certificate that it has signed.
+    cert: Path | None = None
+    key: Path | None = None
+    ca: Path | None = None
 
     @classmethod
     def unused(cls) -> "Address":
@@ -43,11 +49,31 @@ class Address:
         ports = [each.getsockname()[1] for each in sockets]
         for each in sockets:
             each.close()
-        return cls("127.0.0.1", *ports)
+        return cls("127.0.0.1", ports[0], ports[1], ports[2])
 
     @property
     def ports(self) -> dict[str, int]:
         return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
+
+    @property
+    def flags(self) -> list[str]:
+        flags = [f"--{name}-address={self.host}" for name in self.ports]
+        flags += [f"--{name}-port={port}" for name, port in self.ports.items()]
+        if self.cert:
+            flags += ["--grpc-use-ssl=1", f"--grpc-server-cert={self.cert}", f"--grpc-server-key={self.key}"]
+        return flags + ([f"--grpc-root-cert={self.ca}", "--grpc-use-ssl-mutual=1"] if self.ca else [])
+
+    def check_tls(self) -> None:
+        if not (self.cert or self.key or self.ca):
+            return
+        if not (self.cert and self.key):
+            raise SetupError("TLS needs both --tls-cert and --tls-key")
+        try:
+            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.ca).load_cert_chain(
+                self.cert, self.key, ""
+            )
+        except OSError as error:
+            raise SetupError(f"the --tls files are not a certificate and its key in PEM ({error})") from None
 
     def check_free(self) -> None:
         if len(set(self.ports.values())) < len(self.ports):
@@ -68,13 +94,13 @@ class Address:
 class Server:
     """It serves `scratch/models`. Once it has stopped, or this process has died, nothing of it is left."""
 
-    def __init__(self, binary: Binary, scratch: Path, models: Sequence[str], address: Address, log: Path):
+    def __init__(self, binary: Binary, scratch: Path, models: Sequence[str], address: Address, log: Log):
         if (free := shutil.disk_usage(sweeper.SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
             raise SetupError(
                 f"{sweeper.SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
                 "in Docker, pass --shm-size=1g"
             )
-        self.address, self.log, self.models, self.orchestrator = address, log, models, models[0]
+        self.address, self.log, self.models = address, log, models
         self.watch = Watch.create(scratch / "watch")
         self.shm_prefix = f"triton-omni-{secrets.token_hex(6)}-"
         self._statuses: SimpleQueue[ModelStatus] = SimpleQueue()
@@ -100,8 +126,7 @@ class Server:
                     f"shared-memory,logging,trace:closed={secrets.token_hex(16)}",
                 )
             ),
-            *(f"--{name}-address={address.host}" for name in address.ports),
-            *(f"--{name}-port={port}" for name, port in address.ports.items()),
+            *address.flags,
         ]
         self._process = subprocess.Popen(
             command,
@@ -156,6 +181,8 @@ class Server:
             self._sweeper.communicate()
             self._process.kill()
             self._process.wait()
+            self._reader.join(1)
+            self.log.close()
 
     def _answers(self) -> bool:
         try:
@@ -170,9 +197,9 @@ class Server:
             return response.status, response.read()
 
     def _read(self, output: IO[bytes]) -> None:
-        with output, self.log.open("wb", buffering=0) as log:
+        with output:
             for raw in output:
-                log.write(raw)
+                self.log.write(raw)
                 line = raw.decode(errors="replace").strip()
                 if status := read_status(line):
                     self._statuses.put(status)

@@ -9,13 +9,16 @@ import triton_python_backend_utils as pb_utils
 
 from triton_omni.engines.host import Host
 from triton_omni.pipeline.checks import check_spread
+from triton_omni.pipeline.identity import identity_of
+from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.wire import Packet
-from triton_omni.triton.stub import ANSWER, CALL, FINAL, error_response, native_path, to_packet, to_tensors
+from triton_omni.triton.metrics import StageMetrics
+from triton_omni.triton.stub import FINAL, error_response, native_path, to_packet, to_tensors
 from triton_omni.triton.tokens import stage_token
-from triton_omni.triton.watch import heart_of
+from triton_omni.triton.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +35,11 @@ class StageModel:
         config = pipeline.config_of(stage, gpus)
         config = replace(config, model=native_path(config.model))
         load = partial(catalog[pipeline.stages[stage].kind].function("load"), config)
-        beat = heart_of(args["model_name"])
-        self._host = Host(load, config.device, stage_token(), pipeline.limits.max_step_seconds, beat)
+        self._name, self._watch = args["model_name"], Watch.of_server()
+        restarts = self._watch.restarts(self._name) if self._watch else 0
+        self._metrics = StageMetrics(pipeline.name, stage, self._name, restarts)
+        identity, patience = identity_of(pipeline, stage), pipeline.limits.max_step_seconds
+        self._host = Host(load, config.device, stage_token(), identity, patience, self._beat)
 
     def accept(self, request: Any) -> None:
         sender = request.get_response_sender()
@@ -44,6 +50,13 @@ class StageModel:
 
     def close(self) -> None:
         self._host.close()
+        self._metrics.close()
+
+    def _beat(self, host: Host) -> None:
+        self._metrics.show(host.figures())
+        if self._watch:
+            host.draining = self._watch.closes_at is not None
+            self._watch.beat(self._name, host.active)
 
 
 def _answer(sender: Any, packet: Packet) -> None:

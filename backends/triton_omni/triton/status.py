@@ -1,15 +1,16 @@
-"""How a loading model tells `serve` how it is doing: lines of JSON in Triton's output."""
+"""What models write in Triton's output, as lines of JSON: how their loading went, and each request."""
 
 import json
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from triton_omni.protocol.errors import SetupError
 
 _MARK = "triton-omni status: "
+REQUEST_MARK = "triton-omni request: "
 
 
 class ModelStatus(NamedTuple):
@@ -21,6 +22,11 @@ class ModelStatus(NamedTuple):
 def report(model: str, state: Literal["ready", "failed"], cause: str = "") -> None:
     # One write, so that it is not cut by another process's output.
     os.write(1, f"{_MARK}{json.dumps([model, state, cause[:1000]])}\n".encode())
+
+
+def log_request(line: str) -> None:
+    with suppress(OSError):
+        os.write(1, f"{REQUEST_MARK}{line}\n".encode())
 
 
 def read_status(line: str) -> ModelStatus | None:

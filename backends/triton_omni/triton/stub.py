@@ -11,8 +11,6 @@ from triton_omni.protocol.errors import RequestError, SetupError, Status
 from triton_omni.protocol.wire import Packet
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-CALL = ("message", "payload")
-ANSWER = ("message_output", "payload_output")
 
 
 def check_numpy() -> None:

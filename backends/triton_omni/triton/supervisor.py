@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -25,8 +24,9 @@ _PIDFD_GETFD = 438
 
 
 class Supervisor:
-    def __init__(self, server: Server, tell: Callable[[str], None]) -> None:
-        self._server, self._watch, self._tell = server, server.watch, tell
+    def __init__(self, server: Server, orchestrator: str) -> None:
+        self._server, self._watch, self._tell = server, server.watch, server.log.tell
+        self._orchestrator = orchestrator
         self._stopping = threading.Event()
         self._down: set[str] = set()
 
@@ -68,11 +68,12 @@ class Supervisor:
                     f"{model} is down: {cause}. Loading it again" + bool(backoff) * f" in {backoff:g} s"
                 )
                 self._server.change(model, "unload")
-                if model == self._server.orchestrator:
+                if model == self._orchestrator:
                     _close_connections(self._server)
                 if self._stopping.wait(backoff):
                     return
                 backoff = min(max(1.0, 2 * backoff), _LONGEST_BACKOFF)
+                self._watch.count_restart(model)
                 cause = self._server.change(model, "load")
             if self._stopping.is_set():
                 return

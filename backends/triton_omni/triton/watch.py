@@ -3,10 +3,10 @@
 Not calls through Triton, which would wait behind clients' requests, and make a busy model look dead.
 """
 
+import json
 import os
 import struct
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +53,24 @@ class Watch:
             return _TIME.unpack((self._folder / "drain").read_bytes())[0]
         return None
 
+    def count_restart(self, model: str) -> None:
+        self._write(f"{model}.restarts", b"%20d" % (self.restarts(model) + 1))
+
+    def restarts(self, model: str) -> int:
+        with suppress(OSError, ValueError):
+            return int((self._folder / f"{model}.restarts").read_bytes())
+        return 0
+
+    def keep_remotes(self, places: list[tuple[str, str]]) -> None:
+        """Those that operators have registered, for the next `omni`."""
+        with suppress(OSError):
+            (self._folder / "remotes").write_text(json.dumps(places))
+
+    def remotes(self) -> list[tuple[str, str]]:
+        with suppress(OSError, ValueError):
+            return [(stage, url) for stage, url in json.loads((self._folder / "remotes").read_text())]
+        return []
+
     def _write(self, name: str, data: bytes) -> None:
         """In place, which a full disk allows."""
         with (
@@ -60,8 +78,3 @@ class Watch:
             os.fdopen(os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
         ):
             file.write(data)
-
-
-def heart_of(model: str) -> Callable[[int], None]:
-    watch = Watch.of_server()
-    return lambda active: watch.beat(model, active) if watch else None

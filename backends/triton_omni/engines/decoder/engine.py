@@ -109,6 +109,9 @@ class Decoder(Generic[S]):
         if sequence.error:
             raise sequence.error
 
+    def kv_usage(self) -> float:
+        return sum(each.reserved for each in list(self.running)) / self._cache.capacity
+
     def reset_cache(self) -> None:
         self._cache.reset()
 

@@ -94,6 +94,9 @@ class Captioner:
             self._cached_bytes -= len(self._cache.popitem(last=False)[1].data)
         return True
 
+    def kv_usage(self) -> float:
+        return self._engine.kv_usage()
+
     def reset_caches(self) -> None:
         self._cache.clear()
         self._cached_bytes = 0

@@ -99,6 +99,9 @@ class NativeEngine:
             )
         return advances
 
+    def kv_usage(self) -> float:
+        return self._decoder.kv_usage() if self.max_batch_size else 0.0
+
     def reset_cache(self) -> None:
         if self.max_batch_size:
             self._decoder.reset_cache()

@@ -115,6 +115,7 @@ class Reply:
         self.write()
 
     def write(self) -> None:
+        self.job.begin()
         if not self.begun:
             self._begin()
         for _ in range(_GIVEN_IN_A_STEP):
@@ -147,7 +148,6 @@ class Reply:
 
     def _begin(self) -> None:
         self.begun = True
-        self.job.begin()
         ids, positions, markers = self._prompt.ids, self._prompt.positions, self._writer.markers
         self._send("markers", len(markers), True, lambda *_: self._embed(markers))
         self._send("prompt.ids", len(ids), True, lambda *_: _long(ids))

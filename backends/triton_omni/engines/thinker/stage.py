@@ -98,6 +98,9 @@ class Thinker:
         wait(opening, timeout=0.002, return_when=FIRST_COMPLETED)
         return bool(opening)
 
+    def kv_usage(self) -> float:
+        return self._engine.kv_usage()
+
     def reset_caches(self) -> None:
         self._engine.reset_cache()
         self._writer.states.clear()

@@ -89,6 +89,9 @@ class VllmEngine:
                 self.remove(generation)
         return [torch.cat(parts) for parts in rows.values()]
 
+    def kv_usage(self) -> float:
+        return self._scheduler.kv_cache_manager.usage
+
     def reset_cache(self) -> None:
         # Running requests hold blocks of the cache, so vLLM computes them again.
         self._llm.reset_prefix_cache(reset_running_requests=True)

@@ -43,7 +43,9 @@ class Listener:
         self._batch: list[tuple[_Hearing, _Key]] = []  # the windows that are being transcribed
         self._steps: Generator[None, None, list[str]] | None = None
         placement = recognizer.placement
-        self.info = StageInfo(str(placement.device), placement.dtype_name)
+        self.info = StageInfo(
+            str(placement.device), placement.dtype_name, limits={"max_batch_size": max_batch_size}
+        )
 
     def add(self, job: Job) -> None:
         language = self._recognizer.language(job.params(ListenerParams).language)

@@ -1,0 +1,55 @@
+"""A stage in another Triton, over that Triton's own gRPC API."""
+
+from pathlib import Path
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from triton_omni.pipeline.repository import ANSWER, CALL
+from triton_omni.pipeline.spec import Tls
+from triton_omni.protocol.wire import SILENCE_SECONDS, Packet
+
+_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.min_reconnect_backoff_ms": 5000,  # despite its name, the time allowed for connecting
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.enable_http_proxy": 0,  # a proxy for downloads must not get the stage token
+}
+
+
+class Remote:
+    def __init__(self, model: str, address: str, host: str, tls: Tls | None) -> None:
+        """A certificate must name `host`, from which `address` may have been resolved."""
+        self._model, self._address, self._host, self._tls = model, address, host.strip("[]"), tls
+        self._stub: service_pb2_grpc.GRPCInferenceServiceStub | None = None
+
+    def __call__(self, packet: Packet) -> Packet:
+        request = service_pb2.ModelInferRequest(model_name=self._model)
+        for name, data in zip(CALL, packet, strict=True):
+            if data:
+                request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
+                request.raw_input_contents.append(data)
+        self._stub = stub = self._stub or self._connect()
+        try:
+            response = stub.ModelInfer(request, timeout=SILENCE_SECONDS + 2)
+        except grpc.RpcError as error:
+            self._stub = None  # the connection may be to a machine that is gone, or a certificate renewed
+            raise ConnectionError(error.details()) from None
+        found = {
+            out.name: raw for out, raw in zip(response.outputs, response.raw_output_contents, strict=False)
+        }
+        return Packet(*(found.get(name, b"") for name in ANSWER))
+
+    def _connect(self) -> service_pb2_grpc.GRPCInferenceServiceStub:
+        if (tls := self._tls) is None:
+            channel = grpc.insecure_channel(self._address, list(_OPTIONS.items()))
+        else:
+            files = (tls.root_certificates, tls.private_key, tls.certificate_chain)
+            creds = grpc.ssl_channel_credentials(
+                *(Path(file).read_bytes() if file else None for file in files)
+            )
+            options = [*_OPTIONS.items(), ("grpc.ssl_target_name_override", self._host)]
+            channel = grpc.secure_channel(self._address, creds, options)
+        return service_pb2_grpc.GRPCInferenceServiceStub(channel)
