@@ -16,6 +16,11 @@ from PIL import Image
 
 from triton_omni.cli.launch import launched
 from triton_omni.cli.options import add_pipeline_arguments
+from triton_omni.models import catalog
+from triton_omni.orchestrator.received import Received
+from triton_omni.orchestrator.router import Router
+from triton_omni.pipeline.file import read_pipeline
+from triton_omni.protocol.messages import Array, Audio, Span, Text
 from triton_omni.triton.server import Address, Server
 from triton_omni.triton.tokens import operator_token
 from triton_omni_client import AsyncOmniClient, AudioEvent, DoneEvent, ImageEvent, OmniError, TextEvent
@@ -83,21 +88,44 @@ def agrees(made: Made, alone: Made) -> bool:
 
 def levels(server: Server) -> dict[str, int]:
     triton = psutil.Process(server.pid)
+    # Without the pages of files, which the kernel takes back when it likes.
+    used = [each.memory_info() for each in (triton, *triton.children(recursive=True))]
     regions = Path("/dev/shm").glob(f"{server.shm_prefix}*")
     return {
-        "memory": sum(each.memory_info().rss for each in (triton, *triton.children(recursive=True))),
+        "memory": sum(each.rss - each.shared for each in used),
         "/dev/shm": sum(region.stat().st_size for region in regions),
     }
 
 
-async def cost_of_a_token(client: AsyncOmniClient, server: Server, tokens: int, replies: int) -> float:
-    """In seconds of the CPU that `omni`'s process uses."""
-    beat = server.watch.last_beat("omni")
-    assert beat
-    before = sum(psutil.Process(beat.pid).cpu_times()[:2])
-    for _ in range(replies):
-        await ask(client, {"text": "Hi", "max_tokens": tokens, "ignore_eos": True})
-    return (sum(psutil.Process(beat.pid).cpu_times()[:2]) - before) / (tokens * replies)
+class _Sink:
+    """A replica and a client that take all and do nothing."""
+
+    name, cause, state, info, jobs = "sink", "", "ready", None, ()
+
+    def send(self, message: Any) -> None:
+        self.last = message
+
+    def fail(self, error: Exception) -> None:
+        raise error
+
+
+def cost_of_a_token(tokens: int) -> float:
+    """Seconds in the router alone, for a token's text, row, frame and chunk. The least of many replies."""
+    router, sink = Router(read_pipeline("qwen3-omni", catalog()), catalog(), "", print, print), _Sink()  # type: ignore[arg-type]
+    for replicas in router.replicas.of.values():
+        replicas.append(sink)
+    row, costs = Array("float32", (1, 1024), bytes(4096)), []
+    for _ in range(20):
+        router.submit(Received({"text_input": [b"Hi"], "modalities": [b"text", b"audio"]}, True), sink)
+        job, began = sink.last.job, time.thread_time()
+        for n in range(tokens):
+            router.hear(
+                "thinker", sink, [Text(job, "word ", tokens=n + 1), Span(job, "reply.embed", n, n + 1, row)]
+            )
+            router.hear("talker", sink, [Span(job, "codes", n, n + 1, row)])
+            router.hear("code2wav", sink, [Audio(job, row, 24000)])
+        costs.append((time.thread_time() - began) / tokens)
+    return min(costs)
 
 
 async def soak(server: Server, requests: int, users: int) -> bool:
@@ -126,11 +154,11 @@ async def soak(server: Server, requests: int, users: int) -> bool:
         warm, last = await send(_WARM), await send(requests - _WARM)
         print(f"{requests} requests, {users} at once, in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
         status = await client.status()
-        short, long = [await cost_of_a_token(client, server, *each) for each in ((200, 20), (2000, 2))]
+    short, long = cost_of_a_token(200), cost_of_a_token(2000)
     for name in warm:
         change = f"{last[name] / warm[name] - 1:+.1%}"
         print(f"{name}: {warm[name] >> 20} MiB after {_WARM}, {last[name] >> 20} MiB at the end ({change})")
-    print(f"omni's CPU for a token: {1e6 * short:.0f} µs at 200 tokens, {1e6 * long:.0f} µs at 2,000")
+    print(f"the router's time for a token: {1e6 * short:.1f} µs at 200 tokens, {1e6 * long:.1f} µs at 2,000")
     return (
         outcomes.keys() <= {"stop", "length", "abort"}
         and not status.active_requests

@@ -19,6 +19,9 @@ class TritonPythonModel:
         _use_utf8()
         # Stages share cores. By default OpenMP's idle threads spin for milliseconds, and starve the others.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        # On a CPU, oneDNN keeps half a megabyte for each shape of a product, by default for 1,024 of them.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "256")
         from triton_omni.triton.status import report, reporting_failure
         from triton_omni.triton.watch import Watch
 
