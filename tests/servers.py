@@ -70,7 +70,7 @@ def serve(folder, *arguments):
     return running([COMMAND, "serve", "--device=cpu", *map(str, arguments)], folder)
 
 
-def bare(folder, *pipelines):
+def bare(folder, *pipelines, **environment):
     """Each pipeline's arguments go to `build`. The repository is moved, and then a plain Triton serves it."""
     for arguments in pipelines:
         assert main(["build", *map(str, arguments), "--device=cpu", f"--out={folder / 'built'}"]) == 0
@@ -81,7 +81,7 @@ def bare(folder, *pipelines):
         "--model-load-thread-count=16",
         *(f"--{name}-address=127.0.0.1" for name in ("http", "grpc", "metrics")),
     ]
-    return running([*binary.command, *flags], folder, binary.environment)
+    return running([*binary.command, *flags], folder, binary.environment | environment)
 
 
 def run(*arguments, **options):

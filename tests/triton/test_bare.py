@@ -1,28 +1,117 @@
-"""A built repository on a `tritonserver` that `serve` has no part in."""
+"""Built pipelines on a `tritonserver` that `serve` has no part in, and that is someone else's.
 
+It is offline, its weights are read-only, and its own Python has numpy and nothing more.
+"""
+
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
 import pytest
-from tritonclient.grpc import InferenceServerClient
+from huggingface_hub.constants import HF_HUB_CACHE
+from tritonclient.grpc import InferenceServerClient, InferInput
 
 from tests import media
 from tests.servers import bare, eventually, stubs
+from triton_omni.cli.main import main
+from triton_omni.models import catalog
 from triton_omni_client import OmniClient, StageUnavailableError, TooLargeError
 
 SHORT = {"modalities": ["text", "audio"], "max_tokens": 8, "stages": {"talker": {"max_tokens": 20}}}
+DESK = """
+name: desk
+system_prompt: Be brief.
+limits: {max_audio_seconds: 2, max_media_bytes: 200000}
+stages:
+  ears: {kind: whisper.listener, model: ./weights/whisper.listener}
+  brain: {kind: chat.thinker, from: ears, model: ./weights/chat.thinker,
+          defaults: {max_tokens: 9, ignore_eos: true}}
+  mouth: {kind: piper.talker, from: brain, model: rhasspy/piper-voices/en_US-ljspeech-medium}
+"""
+THEIR_CONFIG = """
+backend: "python"
+input { name: "packages" data_type: TYPE_STRING dims: -1 }
+output { name: "found" data_type: TYPE_BOOL dims: -1 }
+instance_group { kind: KIND_CPU }
+"""
+THEIR_MODEL = """
+from importlib.util import find_spec
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        found = [[bool(find_spec(name.decode())) for name in r.inputs()[0].as_numpy()] for r in requests]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("found", np.array(each))]) for each in found]
+"""
+
+
+def state_of(folder):
+    """Any write changes a file's ctime, and any new or removed file its folder's."""
+    return {path: path.lstat().st_ctime_ns for path in (folder, *folder.rglob("*"))}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bare")
-    (folder / "desk.yaml").write_text(
-        "name: desk\nmodel: a/b\nsystem_prompt: Be brief.\n"
-        "limits: {max_audio_seconds: 2, max_media_bytes: 200000}\nstages:\n"
-        "  ears: {kind: whisper.listener}\n"
-        "  brain: {kind: chat.thinker, from: ears, defaults: {max_tokens: 9, ignore_eos: true}}\n"
-        "  mouth: {kind: piper.talker, from: brain}\n"
-    )
-    pipelines = ["qwen3-omni", "--tiny", "--set=code2wav.replicas=2"], [folder / "desk.yaml", "--tiny"]
-    with bare(folder, *pipelines) as server:
+    (folder / "desk.yaml").write_text(DESK)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def weights(folder):
+    """Their state before the server starts. The cache is a copy, as on a machine with no internet."""
+    for kind in ("whisper.listener", "chat.thinker"):
+        (folder / "weights" / kind).mkdir(parents=True)
+        catalog()[kind].function("write_tiny")(folder / "weights" / kind)
+    assert main(["download", str(folder / "desk.yaml")]) == 0
+    voices = "models--rhasspy--piper-voices"
+    shutil.copytree(Path(HF_HUB_CACHE, voices), folder / "weights" / "hub" / voices, symlinks=True)
+    for path in state_of(folder / "weights"):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    return state_of(folder / "weights")
+
+
+@pytest.fixture(scope="module")
+def server(folder, weights):
+    (folder / "built" / "theirs" / "1").mkdir(parents=True)
+    (folder / "built" / "theirs" / "config.pbtxt").write_text(THEIR_CONFIG)
+    (folder / "built" / "theirs" / "1" / "model.py").write_text(THEIR_MODEL)
+    venv.create(python := folder / "python", symlinks=True)
+    for package in Path(np.__file__).parent.parent.glob("numpy*"):
+        Path(sysconfig.get_path("purelib", vars={"base": python}), package.name).symlink_to(package)
+    ours = f"--execution-env={sys.prefix}"
+    with bare(
+        folder,
+        ["qwen3-omni", "--tiny", "--set=code2wav.replicas=2", ours],
+        [folder / "desk.yaml", ours],
+        PATH=f"{python / 'bin'}:/usr/bin:/bin",
+        HF_HOME=str(folder / "weights"),
+        HF_HUB_CACHE=str(folder / "weights" / "hub"),
+        HF_HUB_OFFLINE="1",
+    ) as server:
         yield server
+
+
+def test_someone_elses_model_is_left_alone_and_answers_from_tritons_own_python(server, folder):
+    assert (folder / "moved" / "theirs" / "config.pbtxt").read_text() == THEIR_CONFIG
+    packages = InferInput("packages", [3], "BYTES")
+    packages.set_data_from_numpy(np.array([b"numpy", b"torch", b"triton_omni"], object))
+    with InferenceServerClient(server.url) as triton:
+        assert triton.infer("theirs", [packages]).as_numpy("found").tolist() == [True, False, False]
+
+
+def test_it_speaks_offline_from_weights_that_it_does_not_change(server, folder, weights):
+    with OmniClient(server.url, model="desk") as client:
+        reply = client.generate("Hi", reply="Good morning to you.", modalities=["audio"])
+    assert 0.5 < reply.audio.duration < 3
+    assert stubs(server)["desk_mouth"].environ()["HF_HUB_OFFLINE"] == "1"
+    assert state_of(folder / "weights") == weights  # root can write whatever the mode
 
 
 def test_it_serves_what_build_wrote_after_the_folder_has_moved(server):
