@@ -94,6 +94,7 @@ def server(folder, weights):
         HF_HOME=str(folder / "weights"),
         HF_HUB_CACHE=str(folder / "weights" / "hub"),
         HF_HUB_OFFLINE="1",
+        ORT_DISABLE_TELEMETRY="1",
     ) as server:
         yield server
 
