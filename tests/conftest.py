@@ -11,6 +11,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    import triton_omni.models.piper  # noqa: F401 - before any test imports ONNX Runtime
+
     # Python would otherwise search torch's and transformers' modules for garbage again and again.
     gc.set_threshold(100_000)
     # The references share their cores with the servers, and OpenMP's idle threads would spin on them.

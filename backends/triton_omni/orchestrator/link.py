@@ -234,7 +234,7 @@ def _cause(error: Exception) -> str:
     if "not healthy" in text or "health mutex" in text:
         return "its process has died or is frozen"
     if "is not ready" in text or "unknown model" in text:
-        return "it is not loaded"
+        return "it is not loaded, or its process has died"
     return _PREFIX.sub("", text)
 
 

@@ -38,7 +38,8 @@ def find_binary(scratch: Path) -> Binary:
         packages = Path(str(distribution("nvidia-pytriton").locate_file("")))
     except PackageNotFoundError:
         if _CONTAINER.is_file():
-            return Binary([str(_CONTAINER)], environment)
+            # Its own limit is 64 MiB, below `max_media_bytes`. This is gRPC's.
+            return Binary([str(_CONTAINER), f"--http-max-input-size={2**31 - 1}"], environment)
         raise SetupError("Triton is not installed; install this package with its `embedded` extra") from None
 
     libraries = [_check_platform(), packages / "nvidia_pytriton.libs"]

@@ -32,6 +32,9 @@ class TritonPythonModel:
         with reporting_failure(name):
             self._model = _start(args)
         gc.enable()
+        # Triton calls this from release 26.03. A stage has none, or each BLS call would wait for it.
+        if hasattr(self._model, "is_ready"):
+            self.is_ready = self._model.is_ready
         if watch:
             watch.beat(name, 0)
         report(name, "ready")
@@ -39,10 +42,6 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self._model.accept(request)
-
-    def is_ready(self) -> bool:
-        """Triton asks from its release 26.03."""
-        return self._model.ready
 
     def finalize(self) -> None:
         if hasattr(self, "_model"):

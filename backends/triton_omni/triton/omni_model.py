@@ -47,8 +47,7 @@ class OmniModel:
         self._clients = Clients(router.cancel, self._poll)
         self._clients.start()
 
-    @property
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         return self._router.ready
 
     def accept(self, request: Any) -> None:

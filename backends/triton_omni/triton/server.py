@@ -186,7 +186,8 @@ class Server:
 
     def _answers(self) -> bool:
         try:
-            return self._http("GET", "/v2/health/ready", 2)[0] == 200
+            # Not `ready`, which a newer Triton withholds while a stage on another server is missing.
+            return self._http("GET", "/v2/health/live", 2)[0] == 200
         except (OSError, HTTPException):
             return False
 

@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 
 class StageModel:
-    ready = True  # a stage that is asleep must still be reached, to be woken
-
     def __init__(self, pipeline: Pipeline, stage: str, catalog: Catalog, args: dict[str, str]) -> None:
         gpus = [int(args["model_instance_device_id"])] if args["model_instance_kind"] == "GPU" else []
         if args["model_instance_kind"] == "MODEL":

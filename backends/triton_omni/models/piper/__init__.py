@@ -1,5 +1,6 @@
 """Piper: small VITS voices in ONNX, which speak any stage's text on a CPU."""
 
+import os
 from typing import Annotated
 
 from msgspec import Meta
@@ -7,6 +8,9 @@ from msgspec import Meta
 from triton_omni.protocol.kinds import Kind
 from triton_omni.protocol.messages import Struct
 from triton_omni.protocol.params import Count
+
+# ONNX Runtime reads this as it is imported, and would otherwise report its use to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class TalkerParams(Struct, frozen=True):
