@@ -10,7 +10,14 @@ import grpc
 
 from triton_omni_client import _responses
 from triton_omni_client._endpoint import Endpoint
-from triton_omni_client._exchange import FAREWELL_SECONDS, PING_SECONDS, WINDOW, Exchange, Outgoing
+from triton_omni_client._exchange import (
+    FAREWELL_SECONDS,
+    PING_SECONDS,
+    WINDOW,
+    Exchange,
+    Generation,
+    Outgoing,
+)
 from triton_omni_client._requests import Request
 from triton_omni_client._responses import Response
 from triton_omni_client._results import Event
@@ -71,14 +78,15 @@ class AsyncCall:
         return self._reader
 
     async def _requests(self) -> AsyncIterator[Request]:
-        yield self.exchange.request
+        for request in self.exchange.opening:
+            yield request
         while not self._accepted.is_set():
             try:
                 async with asyncio.timeout(PING_SECONDS):
                     await self._accepted.wait()
             except TimeoutError:
                 yield self.exchange.ping()
-        while self.exchange.request_id:
+        while self.exchange.instance:
             try:
                 async with asyncio.timeout(PING_SECONDS):
                     outgoing = await self.outgoing.get()
@@ -140,19 +148,19 @@ async def _pulled(pieces: Iterator[Any]) -> AsyncIterator[Any]:
 class AsyncEventStream:
     """The events of one running request, for one `async for` loop. Any task may call its methods."""
 
-    def __init__(self, call: AsyncCall) -> None:
-        self._call = call
+    def __init__(self, call: AsyncCall, exchange: Generation) -> None:
+        self._call, self._exchange = call, exchange
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return _Events(self)
 
     def abort(self) -> None:
         """Stop the request. The loop still gets what was made so far, and then `done`."""
-        self._call.outgoing.put_nowait(self._call.exchange.abort)
+        self._call.outgoing.put_nowait(self._exchange.abort)
 
     def interact(self, prompt: str, event_id: str | None = None) -> str:
         """Give a running picture a new prompt. The loop gets an `InteractionEvent` with the id given back."""
-        event_id, outgoing = self._call.exchange.interaction(prompt, event_id)
+        event_id, outgoing = self._exchange.interaction(prompt, event_id)
         self._call.outgoing.put_nowait(outgoing)
         return event_id
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import grpc
 import msgspec
 
-from triton_omni_client import _requests, _responses
+from triton_omni_client import _responses
 from triton_omni_client._async_call import AsyncCall, AsyncEventStream
 from triton_omni_client._endpoint import Endpoint, PemFile, credentials
-from triton_omni_client._exchange import Exchange
+from triton_omni_client._exchange import Exchange, Generation
 from triton_omni_client._requests import File, Files, Messages, Samples
 from triton_omni_client._results import Description, Reply, RpcResult, Status
 
@@ -60,7 +60,7 @@ class AsyncOmniClient:
         `input_sample_rate`. `timeout` is in seconds, for the whole reply. Other keywords are sampling
         parameters.
         """
-        exchange = Exchange(
+        exchange = Generation(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -87,7 +87,7 @@ class AsyncOmniClient:
         **sampling: Any,
     ) -> AsyncEventStream:
         """Ask as `generate` does, and get the reply as it is made. Leaving the loop aborts the request."""
-        exchange = Exchange(
+        exchange = Generation(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -97,7 +97,7 @@ class AsyncOmniClient:
             sampling=sampling,
             stream=True,
         )
-        return AsyncEventStream(AsyncCall(self._open(), exchange, timeout, self._calls))
+        return AsyncEventStream(AsyncCall(self._open(), exchange, timeout, self._calls), exchange)
 
     async def describe(self, *, timeout: float | None = None) -> Description:
         """What the pipeline takes and gives."""
@@ -154,14 +154,8 @@ class AsyncOmniClient:
         await self.close()
 
     async def _control(self, seconds: float | None, /, **message: Any) -> dict[str, Any]:
-        model = self._endpoint.model
-        try:
-            answers = [
-                each async for each in self._open().send(iter([_requests.control(model, message)]), seconds)
-            ]
-        except grpc.RpcError as error:
-            raise self._endpoint.explain(error) from None
-        return _responses.answer_to(answers, model)
+        call = AsyncCall(self._open(), Exchange(self._endpoint.model, message), seconds, self._calls)
+        return (await call.read_all())[0].event
 
     def _open(self) -> Endpoint:
         if self._closed:

@@ -9,7 +9,14 @@ import grpc
 
 from triton_omni_client import _responses
 from triton_omni_client._endpoint import Endpoint
-from triton_omni_client._exchange import FAREWELL_SECONDS, PING_SECONDS, WINDOW, Exchange, Outgoing
+from triton_omni_client._exchange import (
+    FAREWELL_SECONDS,
+    PING_SECONDS,
+    WINDOW,
+    Exchange,
+    Generation,
+    Outgoing,
+)
 from triton_omni_client._requests import Request
 from triton_omni_client._responses import Response
 from triton_omni_client._results import Event
@@ -65,12 +72,12 @@ class Call:
         return self._reader
 
     def _requests(self) -> Iterator[Request]:
-        yield self.exchange.request
+        yield from self.exchange.opening
         while not self._accepted.wait(PING_SECONDS):
             if self._ended_at and time.monotonic() > self._ended_at + FAREWELL_SECONDS:
                 self._rpc.cancel()
             yield self.exchange.ping()
-        while self.exchange.request_id:
+        while self.exchange.instance:
             try:
                 outgoing = self.outgoing.get(timeout=PING_SECONDS)
             except Empty:
@@ -131,8 +138,8 @@ class Call:
 class EventStream:
     """The events of one running request, for one `for` loop. Its methods may be called from any thread."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, exchange: Generation) -> None:
+        self._call, self._exchange = call, exchange
 
     def __iter__(self) -> Iterator[Event]:
         # The loop holds the only reference to this generator, so leaving the loop runs `finally`
@@ -146,11 +153,11 @@ class EventStream:
 
     def abort(self) -> None:
         """Stop the request. The loop still gets what was made so far, and then `done`."""
-        self._call.outgoing.put(self._call.exchange.abort)
+        self._call.outgoing.put(self._exchange.abort)
 
     def interact(self, prompt: str, event_id: str | None = None) -> str:
         """Give a running picture a new prompt. The loop gets an `InteractionEvent` with the id given back."""
-        event_id, outgoing = self._call.exchange.interaction(prompt, event_id)
+        event_id, outgoing = self._exchange.interaction(prompt, event_id)
         self._call.outgoing.put(outgoing)
         return event_id
 

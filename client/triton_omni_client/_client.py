@@ -7,10 +7,10 @@ from typing import Any, Self
 import grpc
 import msgspec
 
-from triton_omni_client import _requests, _responses
+from triton_omni_client import _responses
 from triton_omni_client._call import Call, EventStream
 from triton_omni_client._endpoint import Endpoint, PemFile, credentials
-from triton_omni_client._exchange import Exchange
+from triton_omni_client._exchange import Exchange, Generation
 from triton_omni_client._requests import File, Files, Messages, Samples
 from triton_omni_client._results import Description, Reply, RpcResult, Status
 
@@ -65,7 +65,7 @@ class OmniClient:
         `input_sample_rate`. `timeout` is in seconds, for the whole reply. Other keywords are sampling
         parameters.
         """
-        exchange = Exchange(
+        exchange = Generation(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -92,7 +92,7 @@ class OmniClient:
         **sampling: Any,
     ) -> EventStream:
         """Ask as `generate` does, and get the reply as it is made. Leaving the loop aborts the request."""
-        exchange = Exchange(
+        exchange = Generation(
             self._endpoint.model,
             text=text,
             messages=messages,
@@ -102,7 +102,7 @@ class OmniClient:
             sampling=sampling,
             stream=True,
         )
-        return EventStream(Call(self._open(), exchange, timeout, self._calls))
+        return EventStream(Call(self._open(), exchange, timeout, self._calls), exchange)
 
     def describe(self, *, timeout: float | None = None) -> Description:
         """What the pipeline takes and gives."""
@@ -156,12 +156,8 @@ class OmniClient:
         self.close()
 
     def _control(self, seconds: float | None, /, **message: Any) -> dict[str, Any]:
-        model = self._endpoint.model
-        try:
-            answers = list(self._open().send(iter([_requests.control(model, message)]), seconds))
-        except grpc.RpcError as error:
-            raise self._endpoint.explain(error) from None
-        return _responses.answer_to(answers, model)
+        call = Call(self._open(), Exchange(self._endpoint.model, message), seconds, self._calls)
+        return (call.read_all())[0].event
 
     def _open(self) -> Endpoint:
         if self._closed:

@@ -20,48 +20,29 @@ Outgoing = Callable[[], Request]  # made once the request's id is known
 
 
 class Exchange:
-    def __init__(
-        self, model: str, *, text: Any, files: Mapping[str, Any], sampling: Mapping[str, Any], **others: Any
-    ) -> None:
-        given = {"audio": files["audio"], "text": text}
-        self.live = {name: each for name, each in given.items() if isinstance(each, Iterator | AsyncIterator)}
-        if sampling.get("input_open") and not self.live:
-            raise TypeError("for live input, give an iterator as `text` or `audio`")
-        self.request = _requests.generation(
-            model,
-            text=None if "text" in self.live else text,
-            files={name: each for name, each in files.items() if name not in self.live},
-            sampling={**sampling, "acknowledge": True, "input_open": bool(self.live) or None},
-            **others,
-        )
+    """The plain one is a control message, whose answer is its only response."""
+
+    def __init__(self, model: str, message: Mapping[str, Any] | None = None) -> None:
+        self.live: dict[str, Iterator[Any] | AsyncIterator[Any]] = {}
         self.request_id: str | None = None
-        self._model, self._shows_acceptance = model, sampling.get("acknowledge")
-        self._instance: str | None = None
-        self._interactions: list[str] = []  # that have no answer yet
-        self._done = False
+        self.instance: str | None = None  # of the `omni` that has it
+        self._model, self._done = model, False
+        self.opening = [self.ping(), _requests.control(model, message)] if message else []
 
     @property
     def over(self) -> bool:
-        return self._done and not self._interactions
+        return self._done
 
     def read(self, message: Any) -> Response | None:
         """What the caller should see of it."""
         response = _responses.unpack(message, self._model)
-        event = response.event
-        match event["type"]:
-            case "accepted":
-                self.request_id, self._instance = event["request_id"], event["instance"]
-                return response if self._shows_acceptance else None
-            case "pong" if event["instance"] != self._instance:
-                raise _errors.StageUnavailableError(f"{self._model} went down, and has lost this request")
-            case "ok" | "error" if event.get("event_id") in self._interactions:
-                self._interactions.remove(event["event_id"])
-                event |= {"request_id": self.request_id, "index": 0}
-            case "ok" | "error" | "pong" | "abort_result":
-                return None  # a piece that is refused fails the request too
-            case "done":
-                self._done |= response.final
-        return response
+        if response.event["type"] != "pong":
+            return self._take(response, message.infer_response.id)
+        if self.instance is None and len(self.opening) > 1:
+            self.instance = response.event["instance"]
+        if response.event["instance"] != self.instance:
+            raise _errors.StageUnavailableError(f"{self._model} went down, and has lost this request")
+        return None
 
     def ping(self) -> Request:
         return _requests.control(self._model, {"type": "ping"})
@@ -76,11 +57,63 @@ class Exchange:
     def final(self) -> Request:
         return self._about({"type": "streaming_update", "final": True})
 
-    def interaction(self, prompt: str, event_id: str | None) -> tuple[str, Outgoing]:
-        if self.over:
-            raise _errors.TooLateError("the request has ended")
-        self._interactions.append(event_id := event_id or secrets.token_hex(8))
-        return event_id, lambda: self._about({"type": "interaction", "event_id": event_id, "prompt": prompt})
+    def _take(self, response: Response, triton_id: str) -> Response | None:
+        self._done = True
+        if response.event["type"] == "error":
+            raise _errors.from_status(response.event["status"], response.event["message"])
+        return response
 
     def _about(self, message: dict[str, Any], **tensors: bytes) -> Request:
         return _requests.control(self._model, message | {"request_id": self.request_id}, **tensors)
+
+
+class Generation(Exchange):
+    def __init__(
+        self, model: str, *, text: Any, files: Mapping[str, Any], sampling: Mapping[str, Any], **others: Any
+    ) -> None:
+        super().__init__(model)
+        given = {"audio": files["audio"], "text": text}
+        self.live = {name: each for name, each in given.items() if isinstance(each, Iterator | AsyncIterator)}
+        if sampling.get("input_open") and not self.live:
+            raise TypeError("for live input, give an iterator as `text` or `audio`")
+        request = _requests.generation(
+            model,
+            text=None if "text" in self.live else text,
+            files={name: each for name, each in files.items() if name not in self.live},
+            sampling={**sampling, "acknowledge": True, "input_open": bool(self.live) or None},
+            **others,
+        )
+        self.opening, self._shows_acceptance = [request], sampling.get("acknowledge")
+        self._interactions: dict[str, str] = {}  # event ids that have no answer yet, by Triton's id
+
+    @property
+    def over(self) -> bool:
+        return self._done and not self._interactions
+
+    def interaction(self, prompt: str, event_id: str | None) -> tuple[str, Outgoing]:
+        if self.over:
+            raise _errors.TooLateError("the request has ended")
+        # A message that the server cannot parse is refused without its event id.
+        triton_id = secrets.token_hex(8)
+        self._interactions[triton_id] = event_id = event_id or triton_id
+
+        def message() -> Request:
+            request = self._about({"type": "interaction", "event_id": event_id, "prompt": prompt})
+            request.id = triton_id
+            return request
+
+        return event_id, message
+
+    def _take(self, response: Response, triton_id: str) -> Response | None:
+        event = response.event
+        match event["type"]:
+            case "accepted":
+                self.request_id, self.instance = event["request_id"], event["instance"]
+                return response if self._shows_acceptance else None
+            case "ok" | "error" if event_id := self._interactions.pop(triton_id, None):
+                event |= {"request_id": self.request_id, "index": 0, "event_id": event_id}
+            case "ok" | "error" | "abort_result":
+                return None  # a piece that is refused fails the request too
+            case "done":
+                self._done |= response.final
+        return response

@@ -58,16 +58,6 @@ def unpack(message: Any, model: str) -> Response:
     return Response(event, tensors, body.parameters["triton_final_response"].bool_param)
 
 
-def answer_to(messages: list[Any], model: str) -> dict[str, Any]:
-    """The event that answers a control message."""
-    if not messages:
-        raise cut_short()
-    event = unpack(messages[0], model).event
-    if event["type"] == "error":
-        raise _errors.from_status(event["status"], event["message"])
-    return event
-
-
 def to_event(response: Response) -> Event | None:
     event = response.event
     about: dict[str, Any] = {"request_id": event.get("request_id"), "index": event.get("index")}

@@ -149,7 +149,8 @@ def test_a_live_request_is_drafted_as_it_grows_and_then_sent_whole():
 
 
 @pytest.mark.parametrize(
-    ("piece", "status"), [({"text_input": [b"a" * 2000]}, 413), ({"audio": [b"\0" * 3]}, 400)]
+    ("piece", "status"),
+    [({"text_input": [b"a" * 2000]}, 413), ({"audio": [b"\0" * 3]}, 400), ({"image": [b"a"]}, 400)],
 )
 def test_a_piece_that_is_refused_fails_its_request(piece, status):
     client = (world := World(max_text_bytes=1000)).ask(input_open=True)

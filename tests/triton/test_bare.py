@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from tritonclient.grpc import InferenceServerClient, InferInput
 
 from tests import media
-from tests.servers import bare, eventually, stubs
+from tests.servers import bare, eventually, operator, stubs
 from triton_omni.cli.main import main
 from triton_omni.models import catalog
 from triton_omni_client import OmniClient, StageUnavailableError, TooLargeError
@@ -94,7 +95,6 @@ def server(folder, weights):
         HF_HOME=str(folder / "weights"),
         HF_HUB_CACHE=str(folder / "weights" / "hub"),
         HF_HUB_OFFLINE="1",
-        ORT_DISABLE_TELEMETRY="1",
     ) as server:
         yield server
 
@@ -162,3 +162,16 @@ def test_a_stage_that_dies_fails_its_requests_and_no_others(server):
                 if not count:
                     stubs(server)["desk_mouth"].kill()
         assert client.generate("Hi").usage.completion_tokens == 9
+
+
+def test_the_sdk_notices_an_orchestrator_that_dies_though_triton_never_says_so(server):
+    with operator(server) as client, ThreadPoolExecutor() as pool:
+        client.collective_rpc("pause")
+        request = pool.submit(client.generate, "Hi", timeout=20)
+        eventually(lambda: client.status().active_requests)
+        operation = pool.submit(client.collective_rpc, "sleep", stages=["thinker"])
+        eventually(lambda: not client.status().ready)
+        stubs(server)["omni"].kill()
+        assert [type(each.exception(timeout=10)) for each in (request, operation)] == [
+            StageUnavailableError
+        ] * 2

@@ -102,7 +102,7 @@ def test_of_ten_times_too_many_requests_the_surplus_gets_429_at_once(server, cli
     becomes_idle(server)
 
 
-def test_a_client_that_stops_reading_has_bounded_work_and_holds_up_nobody(server, client):
+def test_a_client_that_stops_reading_has_bounded_work_and_others_are_served(server, client):
     body = json.dumps(
         {"text_input": "Hi", "modalities": ["audio"], "stream": True}
         | {
@@ -119,6 +119,7 @@ def test_a_client_that_stops_reading_has_bounded_work_and_holds_up_nobody(server
         eventually(lambda: active(server))
         assert client.generate("Hi", **SPOKEN).audio.duration > 0
         becomes_idle(server)
+        eventually(lambda: metric(server, "requests_total", outcome="too_large") == 1)
 
 
 class Load:
@@ -209,8 +210,11 @@ def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_t
         }
         plain = pool.submit(infer, server.url, endless)
         eventually(busy)
+        operation = pool.submit(client.collective_rpc, "sleep", stages=["thinker"], timeout=3)
+        eventually(lambda: not replicas(client)["thinker"])
         stubs(server)["omni"].kill()
         assert isinstance(plain.exception(timeout=10), InferenceServerException)
+        assert operation.exception(timeout=10).status == 503
     eventually(lambda: not busy(), seconds=10)
     eventually(lambda: all(replicas(client).values()))
     assert "omni is down: its process died. Loading it again" in server.output.read_text()

@@ -142,7 +142,8 @@ def test_a_prompt_that_is_too_late_or_too_long_leaves_the_picture_alone(drawing_
         client.collective_rpc("pause", stages=["diffusion"])
         events = client.stream("A cat.", **request)
         events.interact("word " * 20_000, event_id="long")
-        seen = [next(pulled := iter(events))]
+        events.interact("\ud83d", event_id="no text")
+        seen = [next(pulled := iter(events)), next(pulled)]
         client.collective_rpc("pause", stages=["thinker"])
         events.interact("A dog.", event_id="late")
         client.collective_rpc("resume", stages=["diffusion"])
@@ -150,6 +151,6 @@ def test_a_prompt_that_is_too_late_or_too_long_leaves_the_picture_alone(drawing_
         client.collective_rpc("resume")
         alone = client.generate("A cat.", **request)
     answers = {each.event_id: type(each.error) for each in seen if isinstance(each, InteractionEvent)}
-    assert answers == {"long": InvalidRequestError, "late": TooLateError}
+    assert answers == {"long": InvalidRequestError, "no text": InvalidRequestError, "late": TooLateError}
     assert [each.image.data for each in seen if isinstance(each, ImageEvent)] == [alone.image.data]
     becomes_idle(drawing_server, model="z_image")

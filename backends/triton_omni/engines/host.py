@@ -27,7 +27,7 @@ Respond = Callable[[Packet], None]
 
 @dataclass
 class _Caller:
-    called_at: float
+    silent: float = 0.0  # counted in ticks, in case this process is suspended
     jobs: set[str] = field(default_factory=set)
     arriving: list[Packet] = field(default_factory=list)  # the leading parts of a call
     waiting: Backlog[FromStage] = field(default_factory=Backlog)
@@ -75,7 +75,7 @@ class Host:
             caller = self._caller(head)
             if head.listen:
                 earlier, caller.listener = caller.listener, respond
-                caller.heartbeat_at = caller.called_at + wire.HEARTBEAT_SECONDS
+                caller.heartbeat_at = time.monotonic() + wire.HEARTBEAT_SECONDS
                 self._changed.notify_all()
         if not head.listen:
             respond(self._take(head, caller, packet))
@@ -95,10 +95,10 @@ class Host:
         if self._fault or self._closed:
             raise unavailable(self._fault or "it is stopping")
         if head.hello:
-            self._callers.setdefault(head.caller, _Caller(0.0))
+            self._callers.setdefault(head.caller, _Caller())
         if (caller := self._callers.get(head.caller)) is None:
             raise unavailable("it has restarted, or gave up on this orchestrator")
-        caller.called_at = time.monotonic()
+        caller.silent = 0.0
         return caller
 
     def _take(self, head: wire.Head, caller: _Caller, packet: Packet) -> Packet:
@@ -133,7 +133,7 @@ class Host:
         next_tick = 0.0
         while not self._closed:
             if (now := time.monotonic()) >= next_tick:
-                self._tick(now)
+                self._tick()
                 next_tick = now + _TICK_SECONDS
             with self._changed:
                 due = [
@@ -142,7 +142,7 @@ class Host:
                     if caller.listener and (caller.waiting or caller.leaving or now >= caller.heartbeat_at)
                 ]
                 if not due and not self._closed:
-                    self._changed.wait(_TICK_SECONDS)
+                    self._changed.wait(next_tick - time.monotonic())
             for caller, respond, messages in due:
                 if not caller.leaving:
                     caller.leaving.extend(wire.encode(Answer(messages)))
@@ -156,10 +156,11 @@ class Host:
         self._changed.notify_all()
         return respond, messages
 
-    def _tick(self, now: float) -> None:
+    def _tick(self) -> None:
         self._fault = self._worker.fault()
         for name, caller in list(self._callers.items()):
-            if now - caller.called_at > wire.SILENCE_SECONDS + wire.HEARTBEAT_SECONDS:
+            caller.silent += _TICK_SECONDS
+            if caller.silent > wire.SILENCE_SECONDS + wire.HEARTBEAT_SECONDS:
                 self._forget(name)
         if not self._fault:
             self._beat(self)

@@ -1,8 +1,6 @@
 """A recording of a stage's thread by PyTorch's profiler."""
 
-import math
 import tempfile
-import time
 from pathlib import Path
 
 from torch.profiler import ProfilerActivity, profile
@@ -11,28 +9,31 @@ from triton_omni.protocol.errors import invalid
 
 
 class Profile:
+    """It is short, because PyTorch holds the GIL while it ends one, and the stage would seem to hang."""
+
     def __init__(self, on_gpu: bool) -> None:
         self._activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
         self._profiler: profile | None = None
-        self._ends_at = math.inf
+        self._left = 0.0  # seconds of steps that it will still record
 
     def start(self, seconds: float) -> None:
         if self._profiler:
             raise invalid("a profile has been started; call stop_profile first")
         profiler = profile(activities=self._activities)
         profiler.start()
-        self._profiler, self._ends_at = profiler, time.monotonic() + seconds
+        self._profiler, self._left = profiler, seconds
 
-    def attend(self, now: float) -> None:
-        if self._profiler and now > self._ends_at:
-            self._ends_at = math.inf
-            self._profiler.stop()
+    def count(self, seconds: float) -> None:
+        if self._profiler and self._left:
+            self._left = max(0.0, self._left - seconds)
+            if not self._left:
+                self._profiler.stop()
 
     def stop(self) -> str:
         """The trace's file."""
         if not (profiler := self._profiler):
             raise invalid("no profile has been started")
-        self.attend(math.inf)
+        self.count(self._left)
         self._profiler = None
         file = str(Path(tempfile.mkdtemp(prefix="triton-omni-profile-"), "trace.json"))
         profiler.export_chrome_trace(file)

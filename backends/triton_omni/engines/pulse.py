@@ -30,7 +30,7 @@ class Pulse:
         # Not the whole gap, in which this process may have been suspended.
         self._still = 0.0 if since is None or own > self._own else self._still + min(now - self._looked_at, 1)
         self._looked_at, self._own = now, own
-        if self._still > 1 and (helpers := _cpu_of_children()) > self._helpers + 0.2:
+        if self._still > 1 and abs((helpers := _cpu_of_children()) - self._helpers) > 0.2:
             self._still, self._helpers = 0.0, helpers  # it waits for shards, or for vLLM's workers
         if self._still > wire.SILENCE_SECONDS - 1:
             return "it hangs in a step"

@@ -34,7 +34,7 @@ class Resident:
         self._paused = self._asleep = False
         self._sleepers: list[_Asked] = []  # that wait for the running jobs
         self._added: dict[str, str | None] = {}  # adapters that differ from the pipeline file's
-        self._profile = Profile(self._on_gpu)
+        self.profile = Profile(self._on_gpu)
         self.wake()
         self.report = Report(0, "ready", self.stage.info)
 
@@ -68,7 +68,6 @@ class Resident:
             answer(Result(asked.job, value, self.report))
 
     def attend(self, now: float) -> None:
-        self._profile.attend(now)
         if not self._sleepers:
             return
         if not self._jobs:
@@ -89,28 +88,29 @@ class Resident:
     def sleep(self) -> None:
         self._asleep = True
 
-    def wake(self) -> None:
+    def wake(self) -> dict[str, Any]:
+        lost = {}
         if self._stage is None:
-            try:
-                self._stage = self._load()
-                for name, source in self._added.items():
-                    if name in self._adapting().list_loras():
-                        self._adapting().remove_lora(name)
+            self._stage = self._load()
+            for name, source in list(self._added.items()):
+                try:
+                    if name in self.list_loras():
+                        self.remove_lora(name)
                     if source:
-                        self._adapting().add_lora(name, source)
-            except Exception:
-                self._drop()
-                raise
+                        self.add_lora(name, source)
+                except SetupError as error:  # its file may be gone, and that must not keep the stage asleep
+                    lost[name], self._added[name] = str(error), None
             # A full collection of all that the imports made would stall a step for a tenth of a second.
             gc.collect()
             gc.freeze()
         self._stay_awake(RequestError(Status.TOO_LATE, "it was woken first"))
+        return {"lost_loras": lost}
 
     def start_profile(self, seconds: float) -> None:
-        self._profile.start(seconds)
+        self.profile.start(seconds)
 
     def stop_profile(self) -> str:
-        return self._profile.stop()
+        return self.profile.stop()
 
     def reset_caches(self) -> None:
         if isinstance(self._stage, Caching):

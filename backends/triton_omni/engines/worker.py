@@ -82,7 +82,8 @@ class Worker:
         try:
             with self._pulse:
                 busy = self._resident.stage.step()
-            self._tally.count(time.monotonic() - began, self._jobs.values())
+            self._tally.count(seconds := time.monotonic() - began, self._jobs.values())
+            self._resident.profile.count(seconds)
             return busy
         except Exception as error:
             failure = as_request_error(error)

@@ -39,14 +39,15 @@ _MODALITY_OF = {"reasoning": "text", "progress": "image"}
 
 
 class Handlers:
-    def __init__(self, paths: Mapping[str, str]) -> None:
+    def __init__(self, paths: Mapping[str, str], max_requests: int) -> None:
         # The stub of Triton 2.51 ignores PYTHONPATH.
         sys.path += [f for f in os.environ.get("PYTHONPATH", "").split(os.pathsep) if f and f not in sys.path]
         self.by_modality = {modality: _load(modality, path) for modality, path in paths.items()}
-        self.pool = ThreadPoolExecutor(16)
+        self.pool = ThreadPoolExecutor(max_requests)
 
     def output(self, client: Client, request_id: str, request: Request, max_bytes: int) -> Output:
-        if not self.by_modality:
+        previews = {"image"} if "latents" in request.modalities else set()
+        if self.by_modality.keys().isdisjoint(request.modalities | previews):
             return Output(client, request_id, request, max_bytes)
         return _Handled(client, request_id, request, max_bytes, self)
 

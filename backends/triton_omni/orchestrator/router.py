@@ -41,7 +41,10 @@ class Router:
         self.remotes = Remotes(pipeline, self.replicas, connect, changed)
         self.records: deque[Record] = deque(maxlen=10_000)  # of requests that are over, for its owner to take
         self._pipeline, self._catalog, self._token = pipeline, catalog, token
-        self._planner, self._handlers = Planner(pipeline, catalog), Handlers(pipeline.handlers)
+        self._planner, self._handlers = (
+            Planner(pipeline, catalog),
+            Handlers(pipeline.handlers, pipeline.limits.max_requests),
+        )
         self._lock = threading.Lock()
         self._flights: dict[str, Flight] = {}
         self._operations: dict[str, Collective] = {}
@@ -69,13 +72,16 @@ class Router:
             fields = received.json("control", dict[str, Any], self._pipeline.limits.max_text_bytes + 2**20)
             self._control(control.parse_control(fields, received, self._token), received, client)
         except Exception as error:
+            refusal = as_request_error(error)
             if "control" not in received.strings:
-                client.fail(refusal := as_request_error(error))
+                client.fail(refusal)
                 self._keep(record.failed(refusal))
-            else:
-                refuse(
-                    client, as_request_error(error), **{k: fields[k] for k in fields.keys() & {"event_id"}}
-                )
+                return None
+            with self._lock:
+                flight = self._flights.get(str(fields.get("request_id")))
+                if flight and flight.live and fields.get("type") == "streaming_update":
+                    flight.fail(refusal)  # without this piece, its input would be another
+            refuse(client, refusal, **{key: fields[key] for key in fields.keys() & {"event_id"}})
         return None
 
     def hear(self, stage: str, replica: Replica, messages: Iterable[FromStage]) -> None:
@@ -185,17 +191,10 @@ class Router:
         flight = self._running(message.request_id)
         if (live := flight.live) is None:
             raise RequestError(Status.TOO_LATE, "that request's input is not open")
-        try:
-            live.add(piece)
-            self._check_bytes(
-                [each for each in list(self._flights.values()) if each is not flight], live.size
-            )
-            request = live.whole() if message.final else live.draft() if live.has_grown else None
-            planned = self._plan(request) if request else None
-        except RequestError as error:  # without this piece, the input would be another
-            with self._lock:
-                flight.fail(error)
-            raise
+        live.add(piece)
+        self._check_bytes([each for each in list(self._flights.values()) if each is not flight], live.size)
+        request = live.whole() if message.final else live.draft() if live.has_grown else None
+        planned = self._plan(request) if request else None
         with self._lock, flight.guard():
             if flight.live:
                 flight.size = live.size

@@ -13,7 +13,7 @@ _Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 
 
 class StartProfile(Struct, frozen=True):
-    seconds: Annotated[float, Meta(gt=0, le=600)] = 30.0  # a profile grows in memory, so it stops by itself
+    seconds: Annotated[float, Meta(gt=0, le=2)] = 1.0  # of steps
 
 
 class AddLora(Struct, frozen=True):

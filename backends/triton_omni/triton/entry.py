@@ -23,11 +23,12 @@ class TritonPythonModel:
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "256")
         from triton_omni.triton.status import report, reporting_failure
-        from triton_omni.triton.watch import Watch
+        from triton_omni.triton.watch import LOADING, Watch
 
         name = args["model_name"]
         if watch := Watch.of_server():
             os.setpgid(0, 0)  # so that the processes that a stage starts can be ended with it
+            watch.beat(name, LOADING)
         gc.disable()  # searching torch's modules for garbage, again and again, is a quarter of their import
         with reporting_failure(name):
             self._model = _start(args)

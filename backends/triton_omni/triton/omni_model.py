@@ -38,7 +38,7 @@ class OmniModel:
         self._identities = {stage: identity_of(pipeline, stage) for stage in pipeline.stages}
         self._links = []
         for replica in pipeline.replicas():
-            self._links.append(self._link(replica.stage, replica.name, partial(_call, replica.name)))
+            self._links.append(self._link(replica.stage, replica.name, partial(self._call, replica.name)))
             router.replicas.of[replica.stage].append(self._links[-1])
         self._metrics = OmniMetrics(self._name, watch.restarts(self._name) if watch else 0)
         self._closed = threading.Event()
@@ -73,6 +73,20 @@ class OmniModel:
         deliver, most = partial(self._router.hear, stage), self._pipeline.limits.max_buffer_bytes
         return Link(name, transport, self._token, deliver, most, expected)
 
+    def _call(self, model: str, packet: Packet) -> Packet:
+        request = pb_utils.InferenceRequest(
+            model_name=model,
+            inputs=to_tensors(CALL, packet),
+            requested_output_names=list(ANSWER),
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        )
+        response = request.exec()
+        if response.has_error():
+            if "health" in (cause := response.error().message()) and self._watch:
+                self._watch.kill_if_stalled(model)
+            raise ConnectionError(cause)
+        return to_packet(ANSWER, response.output_tensors())
+
     def _connect(self, stage: str, model: str, address: str, host: str) -> Link:
         transport = Remote(model, address, host, self._pipeline.remote_tls)
         return self._link(stage, f"{model}@{address}", transport, self._identities[stage])
@@ -104,16 +118,3 @@ def _received(request: Any) -> Received:
     strings = {name: array.tolist() for name, array in arrays.items() if array.dtype != bool}
     stream = bool(arrays["stream"][0]) if "stream" in arrays else None
     return Received(strings, stream, json.loads(request.parameters() or "{}"))
-
-
-def _call(model: str, packet: Packet) -> Packet:
-    request = pb_utils.InferenceRequest(
-        model_name=model,
-        inputs=to_tensors(CALL, packet),
-        requested_output_names=list(ANSWER),
-        preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
-    )
-    response = request.exec()
-    if response.has_error():
-        raise ConnectionError(response.error().message())
-    return to_packet(ANSWER, response.output_tensors())

@@ -117,7 +117,7 @@ class Server:
             f"--backend-config=python,shm-region-prefix-name={self.shm_prefix}",
             f"--backend-config=python,shm-default-byte-size={_SHM_FOR_A_MODEL}",
             # Two for each link. A stage that dies in a call keeps that call's thread for good.
-            f"--backend-config=python,thread-pool-size={64 + 2 * len(models)}",
+            f"--backend-config=python,thread-pool-size={32 + 2 * len(models)}",
             *(
                 f"--{flag}={apis}"
                 for flag in ("http-restricted-api", "grpc-restricted-protocol")

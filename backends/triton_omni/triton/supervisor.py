@@ -5,10 +5,10 @@ It is done from outside, because `pb_utils.load_model` would block the model tha
 
 import ctypes
 import os
-import signal
 import socket
 import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Self
 
@@ -59,11 +59,13 @@ class Supervisor:
         backoff = 0.0
         while True:
             since = time.monotonic()
-            cause = self._wait_for_fault(model)
+            if not (cause := self._wait_for_fault(model)):
+                return
             self._down.add(model)
             if time.monotonic() - since > _LONGEST_BACKOFF:
                 backoff = 0.0
             while cause and not self._stopping.is_set():
+                self._watch.kill(model)  # unloading a hung one would wait for ever
                 self._tell(
                     f"{model} is down: {cause}. Loading it again" + bool(backoff) * f" in {backoff:g} s"
                 )
@@ -74,16 +76,28 @@ class Supervisor:
                     return
                 backoff = min(max(1.0, 2 * backoff), _LONGEST_BACKOFF)
                 self._watch.count_restart(model)
-                cause = self._server.change(model, "load")
+                cause = self._load(model)
             if self._stopping.is_set():
                 return
             self._down.discard(model)
             self._tell(f"{model} is back")
 
+    def _load(self, model: str) -> str | None:
+        """It may take any time, so only a process that is frozen is given up on."""
+        before, frozen, loading = self._watch.last_beat(model), 0.0, Future[str | None]()
+        threading.Thread(
+            target=lambda: loading.set_result(self._server.change(model, "load")), daemon=True
+        ).start()
+        while not wait([loading], _POLL_SECONDS).done:
+            beat = self._watch.last_beat(model)
+            stopped = beat and beat != before and _status(beat.pid) == psutil.STATUS_STOPPED
+            if (frozen := frozen + _POLL_SECONDS if stopped else 0) >= 1:
+                self._watch.kill(model)
+        return loading.result()
+
     def _wait_for_fault(self, model: str) -> str | None:
-        """Ends what is left of the model's processes, since unloading a hung one would wait for ever."""
-        if not (beat := self._watch.last_beat(model)):  # the first is written as it loads
-            return "it could not write to the temporary folder"
+        if not (beat := self._watch.last_beat(model)):
+            return "its process died"
         try:
             stub = psutil.Process(beat.pid)
             regions = [arg.lstrip("/") for arg in stub.cmdline() if self._server.shm_prefix in arg]
@@ -95,25 +109,22 @@ class Supervisor:
                 return None
             before, beat = beat, self._watch.last_beat(model)
             silent = silent + _POLL_SECONDS if beat == before else 0
-            status = _status(stub)
+            status = _status(stub.pid)
             frozen = frozen + _POLL_SECONDS if status == psutil.STATUS_STOPPED else 0
             if status in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
                 cause = "its process died"
-            elif frozen >= 1:  # by then Triton has given up on a call, and is out of step with it for good
+            elif frozen >= 1:  # before Triton gives up on a call, and falls out of step with it
                 cause = "its process was frozen"
             elif silent > SILENCE_SECONDS:
                 cause = "it hangs, or cannot go on"
-        with suppress(ProcessLookupError):
-            os.killpg(stub.pid, signal.SIGKILL)
         for region in regions:  # Triton leaves it behind
             (SHM / region).unlink(missing_ok=True)
         return cause
 
 
-def _status(process: psutil.Process) -> str:
+def _status(pid: int) -> str:
     with suppress(psutil.Error):
-        if process.is_running():
-            return process.status()
+        return psutil.Process(pid).status()
     return psutil.STATUS_DEAD
 
 
@@ -124,10 +135,11 @@ def _close_connections(server: Server) -> None:
     """
     ports = server.address.http_port, server.address.grpc_port
     with suppress(OSError, psutil.Error):
+        own = {each.laddr for each in psutil.Process().net_connections("tcp")}  # another model may be loading
         triton = os.pidfd_open(server.pid)
         try:
             for each in psutil.Process(server.pid).net_connections("tcp"):
-                if each.raddr and each.laddr.port in ports:
+                if each.raddr and each.raddr not in own and each.laddr.port in ports:
                     copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, triton, each.fd, 0)
                     with suppress(OSError, ValueError), socket.socket(fileno=copy) as connection:
                         connection.shutdown(socket.SHUT_RDWR)

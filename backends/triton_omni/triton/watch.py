@@ -5,6 +5,7 @@ Not calls through Triton, which would wait behind clients' requests, and make a 
 
 import json
 import os
+import signal
 import struct
 import time
 from contextlib import suppress
@@ -13,12 +14,13 @@ from typing import NamedTuple
 
 _VARIABLE = "TRITON_OMNI_WATCH"
 _BEAT, _TIME = struct.Struct("qdq"), struct.Struct("d")
+LOADING = -1
 
 
 class Beat(NamedTuple):
     pid: int
     at: float  # the monotonic clock is the same for all of a machine's processes
-    active: int  # requests or jobs
+    active: int  # requests or jobs; or `LOADING`
 
 
 class Watch:
@@ -42,6 +44,19 @@ class Watch:
         with suppress(OSError, struct.error):
             return Beat(*_BEAT.unpack((self._folder / f"{model}.beat").read_bytes()))
         return None
+
+    def kill_if_stalled(self, model: str) -> None:
+        """Triton frees a call that a stub leaves for a second. If the stub then goes on, Triton aborts."""
+        if (beat := self.last_beat(model)) and beat.active != LOADING and time.monotonic() - beat.at > 0.9:
+            self.kill(model)
+
+    def kill(self, model: str) -> None:
+        """With the processes that it has started, which may outlive it."""
+        if beat := self.last_beat(model):
+            with suppress(OSError):
+                os.killpg(beat.pid, signal.SIGKILL)
+            with suppress(OSError):  # so that its id, which may be given out again, is never used twice
+                (self._folder / f"{model}.beat").unlink()
 
     def drain(self, closes_at: float) -> None:
         self._write("drain", _TIME.pack(closes_at))

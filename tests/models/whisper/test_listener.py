@@ -165,3 +165,15 @@ def test_a_draft_hears_the_windows_that_cannot_change_and_the_whole_hears_only_t
     assert lengths(recording[: 34 * media.RATE], partial=True) == ([], "")
     assert lengths(recording[: 36 * media.RATE], partial=True)[0] == [first]
     assert lengths(recording) == ([last], whole)
+
+
+def test_a_recording_that_raises_in_a_batch_fails_alone(tiny, monkeypatch):
+    def encode_all(windows):
+        if any(len(each.samples) == 12_345 for each in windows):
+            raise RuntimeError("a bad window")
+        return real(windows)
+
+    real = tiny._recognizer._encode
+    monkeypatch.setattr(tiny._recognizer, "_encode", encode_all)
+    good, bad = run(tiny, add(tiny, next(TONES)), add(tiny, media.wav(media.noise(1)[:12_345])))
+    assert (good[-1].reason, bad[-1].status) == ("stop", 500)

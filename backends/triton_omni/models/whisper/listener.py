@@ -31,6 +31,7 @@ class _Hearing:
     job: Job
     decoding: Future[_Decoded] | None
     decoded: _Decoded = field(default_factory=_Decoded)
+    suspect: bool = False  # it was in a batch that raised, so it has its own from now on
 
 
 class Listener:
@@ -40,7 +41,7 @@ class Listener:
         self._heard: OrderedDict[_Key, str] = OrderedDict()  # the least recently used first
         self._pool = ThreadPoolExecutor(4)
         self._hearings: dict[str, _Hearing] = {}
-        self._batch: list[tuple[_Hearing, _Key]] = []  # the windows that are being transcribed
+        self._batch: list[tuple[_Hearing, _Key, Window]] = []  # that is being transcribed
         self._steps: Generator[None, None, list[str]] | None = None
         placement = recognizer.placement
         self.info = StageInfo(
@@ -62,7 +63,7 @@ class Listener:
                     hearing.decoded, hearing.decoding = hearing.decoding.result(), None
                     self._finish_if_heard(hearing)
         live = [hearing for hearing in self._hearings.values() if not hearing.job.ended]
-        if all(hearing.job.ended for hearing, _ in self._batch):
+        if all(hearing.job.ended for hearing, *_ in self._batch):
             self._batch, self._steps = [], None
         if self._steps or any(hearing.decoded.windows for hearing in live):
             self._steps = self._steps or self._recognizer.transcribe(self._fill_batch(live))
@@ -110,13 +111,14 @@ class Listener:
     def _fill_batch(self, live: list[_Hearing]) -> list[Window]:
         """Jobs take turns, those with the least heard first, so a long recording holds up no short one."""
         batch: list[Window] = []
-        turns = deque(sorted(live, key=lambda hearing: len(hearing.decoded.texts)))
+        suspects = [hearing for hearing in live if hearing.suspect and hearing.decoded.windows]
+        turns = deque(sorted(suspects[:1] or live, key=lambda hearing: len(hearing.decoded.texts)))
         while turns and len(batch) < self._max_batch_size:
             hearing = turns.popleft()
             if part := next(iter(hearing.decoded.windows), None):
                 hearing.job.begin()
                 batch.append(hearing.decoded.windows.pop(part))
-                self._batch.append((hearing, part))
+                self._batch.append((hearing, part, batch[-1]))
                 turns.append(hearing)
         return batch
 
@@ -125,15 +127,17 @@ class Listener:
             next(steps)
             return
         except StopIteration as result:
-            for (hearing, part), text in zip(self._batch, result.value, strict=True):
+            for (hearing, part, _), text in zip(self._batch, result.value, strict=True):
                 hearing.decoded.texts[part] = text
                 self._remember(part, text)
-            for hearing, _ in self._batch:
+            for hearing, *_ in self._batch:
                 self._finish_if_heard(hearing)
         except Exception as error:
-            # Windows are all alike to the model, so a failure here is no single job's.
-            for hearing, _ in self._batch:
-                hearing.job.fail(error)
+            alone = all(hearing is self._batch[0][0] for hearing, *_ in self._batch)
+            for hearing, part, window in self._batch:
+                hearing.decoded.windows[part], hearing.suspect = window, True
+                if alone:
+                    hearing.job.fail(error)
         self._batch, self._steps = [], None
 
     def _finish_if_heard(self, hearing: _Hearing) -> None:
