@@ -1,0 +1,3 @@
+model: stabilityai/stable-diffusion-xl-base-1.0
+stages:
+  diffusion: {kind: diffusers.pipeline}

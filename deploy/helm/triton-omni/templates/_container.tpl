@@ -1,0 +1,107 @@
+{{/* Takes the root and a pod. */}}
+{{- define "triton-omni.container" -}}
+{{- $root := first . }}
+{{- $pod := last . }}
+{{- $values := $root.Values }}
+{{- $repository := required "image.repository: no image is published; build and push your own, as docs/container.md says" $values.image.repository }}
+{{- $tokens := $values.tokens.existingSecret | default (printf "%s-tokens" $root.Release.Name) -}}
+name: server
+image: {{ printf "%s:%s" $repository ($values.image.tag | default $root.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $values.image.pullPolicy }}
+args:
+  - serve
+  - /etc/triton-omni/config/pipeline.yaml
+  {{- if eq $values.shape "split" }}
+  - --stages={{ $pod.component }}
+  {{- end }}
+  - --device={{ $values.device }}
+  {{- if $values.tiny }}
+  - --tiny
+  {{- end }}
+  - --host=0.0.0.0
+  - --http-port=8000
+  - --grpc-port=8001
+  - --metrics-port=8002
+  - --grace-seconds={{ int $pod.graceSeconds }}
+  - --log=-
+  {{- if $values.tls.existingSecret }}
+  - --tls-cert=/etc/triton-omni/tls/tls.crt
+  - --tls-key=/etc/triton-omni/tls/tls.key
+  {{- if $values.tls.clientAuth }}
+  - --tls-ca=/etc/triton-omni/tls/ca.crt
+  {{- end }}
+  {{- else if $values.tls.clientAuth }}
+  {{- fail "tls.clientAuth needs tls.existingSecret" }}
+  {{- end }}
+env:
+  - name: TRITON_OMNI_STAGE_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ quote $tokens }}, key: stage-token}
+  {{- if eq $pod.component "omni" }}
+  - name: TRITON_OMNI_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ quote $tokens }}, key: token}
+  {{- end }}
+  {{- if and $pod.stages $values.huggingFace.existingSecret }}
+  - name: HF_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ quote $values.huggingFace.existingSecret }}, key: token}
+  {{- end }}
+  {{- if $values.huggingFace.offline }}
+  - {name: HF_HUB_OFFLINE, value: "1"}
+  {{- end }}
+  {{- if not $pod.gpus }}
+  {{- /* NVIDIA's images ask for all GPUs, and its runtime grants that to a pod that was given none. */}}
+  - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+  {{- end }}
+  {{- range $pod.env }}
+  - {{ toJson . }}
+  {{- end }}
+ports:
+  - {name: http, containerPort: 8000}
+  - {name: grpc, containerPort: 8001}
+  - {name: metrics, containerPort: 8002}
+{{- /* The ports open once the weights have been downloaded and loaded. */}}
+startupProbe:
+  httpGet: {path: /v2/health/live, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: {{ div (add $pod.startupSeconds 4) 5 }}
+{{- /* `serve` restarts a stage that dies, so only Triton itself is a reason to restart the pod. */}}
+livenessProbe:
+  httpGet: {path: /v2/health/live, port: http}
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
+readinessProbe:
+  httpGet: {path: /v2/models/{{ $pod.model }}/ready, port: http}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 3
+{{- if eq $pod.component "omni" }}
+{{- /* SIGTERM makes it refuse requests, and the Service sends them until every node has heard. */}}
+lifecycle:
+  preStop:
+    exec: {command: [sleep, "5"]}
+{{- end }}
+{{- $resources := deepCopy ($pod.resources | default dict) }}
+{{- if $pod.gpus }}
+  {{- $_ := set $resources "limits" (merge ($resources.limits | default dict) (dict $pod.gpuResource $pod.gpus)) }}
+{{- end }}
+resources: {{ toJson $resources }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+volumeMounts:
+  - {name: config, mountPath: /etc/triton-omni/config, readOnly: true}
+  - {name: cache, mountPath: /cache}
+  - {name: tmp, mountPath: /tmp}
+  - {name: shm, mountPath: /dev/shm}
+  {{- if $values.tls.existingSecret }}
+  - {name: tls, mountPath: /etc/triton-omni/tls, readOnly: true}
+  {{- end }}
+  {{- range $pod.volumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
+{{- end }}

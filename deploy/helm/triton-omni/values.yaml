@@ -1,0 +1,68 @@
+# docs/deployment.md explains each value.
+
+image:
+  repository: ""  # required: where you pushed the image
+  tag: ""  # the chart's appVersion if empty
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names of Secrets
+
+shape: single  # all stages in one pod; or split, with a Deployment for each
+
+preset: qwen3-omni  # or "" for a pipeline that is all yours
+pipeline: {}  # keys of a pipeline file, merged over the preset's
+device: cuda  # or cpu
+tiny: false  # tiny random models, whose output is noise
+
+podDefaults:
+  replicas: 1
+  resources: {}  # the chart adds the GPUs that the pipeline names
+  gpuResource: nvidia.com/gpu
+  cacheVolume: {}  # the source of the volume at /cache; an emptyDir if empty
+  shmSize: 2Gi
+  startupSeconds: 3600
+  graceSeconds: 30
+  strategy: {}
+  env: []
+  volumes: []
+  volumeMounts: []
+  labels: {}
+  annotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+
+# By `omni` or, in the split shape, a stage's name. Each key replaces that of podDefaults. One more
+# is `autoscaling: {maxReplicas: 4, targetQueue: 2}`.
+pods: {}
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+tokens:
+  existingSecret: ""  # with the keys token and stage-token; if empty, the chart makes one
+
+huggingFace:
+  existingSecret: ""  # with the key token
+  offline: false
+
+tls:
+  existingSecret: ""  # with the keys tls.crt, tls.key and ca.crt
+  clientAuth: false
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: true
+  metricsFrom: []  # peers that may read the stages' metrics; anyone if empty
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
