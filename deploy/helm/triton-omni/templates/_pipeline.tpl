@@ -70,3 +70,32 @@
 {{- end }}
 {{- $count }}
 {{- end }}
+
+{{/*
+The file's text. Helm sorts keys, and the order of stages matters (a request's flat keys may go to
+the last one), so each is put after the one that feeds it. Values are in JSON, which quotes every
+string: Helm and the server cannot read one differently.
+*/}}
+{{- define "triton-omni.pipelineFile" -}}
+{{- $pipeline := include "triton-omni.pipeline" . | fromJson }}
+{{- $order := list }}
+{{- range $pipeline.stages }}
+  {{- range $name, $stage := $pipeline.stages }}
+    {{- if and (not (has $name $order)) (or (not $stage.from) (has $stage.from $order)) }}
+      {{- $order = append $order $name }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range $name, $stage := $pipeline.stages }}
+  {{- if not (has $name $order) }}
+    {{- fail (printf "pipeline.stages.%s.from: %v is no stage, or the stages feed each other in a cycle" $name $stage.from) }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := omit $pipeline "stages" }}
+{{ toJson $key }}: {{ toJson $value }}
+{{- end }}
+"stages":
+{{- range $order }}
+  {{ toJson . }}: {{ get $pipeline.stages . | toJson }}
+{{- end }}
+{{- end }}

@@ -6,6 +6,5 @@ metadata:
   labels:
     {{- include "triton-omni.labels" . | nindent 4 }}
 data:
-  {{- /* JSON is YAML, and quotes every string, so Helm and the server cannot read one differently. */}}
   pipeline.yaml: |
-    {{- include "triton-omni.pipeline" . | fromJson | toPrettyJson | nindent 4 }}
+    {{- include "triton-omni.pipelineFile" . | trim | nindent 4 }}

@@ -42,8 +42,6 @@ spec:
       automountServiceAccountToken: false
       {{- /* A Service named vllm would set VLLM_PORT, which vLLM reads. */}}
       enableServiceLinks: false
-      {{- /* The pause container then reaps the children of a stage that was killed. */}}
-      shareProcessNamespace: true
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
