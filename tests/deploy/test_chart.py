@@ -1,0 +1,207 @@
+"""What the chart renders, and what it refuses."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from tests.deploy.tools import CHART, IMAGE, helm, render, selects
+from tests.servers import ROOT
+from triton_omni.models import catalog
+from triton_omni.pipeline.checks import check_machine
+from triton_omni.pipeline.file import PRESETS, read_pipeline
+
+SCHEMA = json.loads((CHART / "values.schema.json").read_text())
+SPLIT = {"shape": "split"}
+
+
+def pipeline_of(objects, folder):
+    (file := folder / "pipeline.yaml").write_text(
+        objects["ConfigMap"]["demo-pipeline"]["data"]["pipeline.yaml"], "utf-8"
+    )
+    return read_pipeline(file, catalog())
+
+
+def templates(objects):
+    return {name.removeprefix("demo-"): d["spec"]["template"] for name, d in objects["Deployment"].items()}
+
+
+def gpus_of(objects):
+    return {
+        name: pod["spec"]["containers"][0]["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
+        for name, pod in templates(objects).items()
+    }
+
+
+def stages(**changes):
+    return {"pipeline": {"stages": changes}}
+
+
+def test_the_chart_has_the_servers_presets_and_version():
+    copies = {file.stem: file.read_text() for file in (CHART / "presets").iterdir()}
+    assert copies == {name: file.read_text() for name, file in PRESETS.items()}
+    assert SCHEMA["properties"]["preset"]["enum"] == ["", *PRESETS]
+    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
+    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_one_pod_runs_the_preset_as_it_is(preset, tmp_path):
+    objects, expected = render({"preset": preset}), read_pipeline(preset, catalog())
+    pipeline = pipeline_of(objects, tmp_path)
+    assert pipeline == expected
+    assert list(pipeline.stages) == list(expected.stages) or preset == "any-to-any"  # which branches
+    assert gpus_of(objects) == {"omni": len({gpu for each in expected.replicas() for gpu in each.gpus})}
+
+
+def test_the_chart_knows_which_kinds_need_no_gpu():
+    kinds = {kind.replace(".", "-"): kind for kind in catalog()}
+    objects = render(SPLIT | {"preset": ""} | stages(**{name: {"kind": k} for name, k in kinds.items()}))
+    expected = {name.replace("_", "-"): int(catalog()[kind].uses_gpu) for name, kind in kinds.items()}
+    assert gpus_of(objects) == expected | {"omni": 0}
+
+
+def test_a_stages_pod_counts_its_gpus_from_zero(tmp_path):
+    changes = stages(thinker={"gpus": [2, 3]}, talker={"gpus": [[4], [4], [1]]}, code2wav={"gpus": []})
+    objects = render(SPLIT | changes)
+    assert gpus_of(objects) == {"omni": 0, "thinker": 2, "talker": 2, "code2wav": 0}
+    pipeline = pipeline_of(objects, tmp_path)
+    assert [stage.gpus for stage in pipeline.stages.values()] == [[0, 1], [[0], [0], [1]], []]
+    check_machine(pipeline, [80, 80])
+    assert not any(gpus_of(render(SPLIT | changes | {"device": "cpu"})).values())
+
+
+def test_a_stage_that_runs_elsewhere_gets_no_pod(tmp_path):
+    elsewhere = {"replicas": 0, "remote": ["far:8001"]}
+    changes = stages(talker=elsewhere, code2wav=elsewhere)
+    assert gpus_of(render(changes)) == {"omni": 1}
+    objects = render(SPLIT | changes)
+    assert gpus_of(objects) == {"omni": 0, "thinker": 1}
+    assert pipeline_of(objects, tmp_path).stages["talker"].remote == ["far:8001"]
+
+
+def test_a_change_restarts_only_the_pods_that_it_concerns():
+    before = templates(render(SPLIT))
+
+    def restarted(values):
+        return {name for name, pod in templates(render(SPLIT | values)).items() if pod != before[name]}
+
+    assert restarted({"pipeline": {"system_prompt": "Be brief."}}) == {"omni"}
+    assert restarted(stages(talker={"max_batch_size": 4})) == {"omni", "talker"}
+    assert restarted({"pipeline": {"model": "other/model"}}) == set(before)
+    assert restarted({"pods": {"thinker": {"nodeSelector": {"gpu": "large"}}}}) == {"thinker"}
+
+
+def test_a_pods_own_values_replace_the_defaults():
+    scaled = {"replicas": 2, "autoscaling": {"maxReplicas": 5}, "nodeSelector": {}, "graceSeconds": 300}
+    objects = render(SPLIT | {"podDefaults": {"nodeSelector": {"a": "b"}}, "pods": {"talker": scaled}})
+    pods = templates(objects)
+    assert [name for name, pod in pods.items() if "nodeSelector" not in pod["spec"]] == ["talker"]
+    assert "--grace-seconds=300" in pods["talker"]["spec"]["containers"][0]["args"]
+    assert pods["talker"]["spec"]["terminationGracePeriodSeconds"] > 305
+    (autoscaler,) = (each["spec"] for each in objects["HorizontalPodAutoscaler"].values())
+    assert (autoscaler["minReplicas"], autoscaler["maxReplicas"]) == (2, 5)
+    assert autoscaler["scaleTargetRef"]["name"] == "demo-talker"
+    assert "replicas" not in objects["Deployment"]["demo-talker"]["spec"]  # an upgrade would reset them
+
+
+def test_selectors_pick_the_right_pods_of_their_own_release():
+    objects = render(SPLIT)
+    pods = objects["Deployment"] | render(SPLIT, "other")["Deployment"]
+
+    def picked(selector):
+        return {n for n, d in pods.items() if selects(selector, d["spec"]["template"]["metadata"]["labels"])}
+
+    for name in objects["Deployment"]:
+        assert picked(objects["PodDisruptionBudget"][name]["spec"]["selector"]) == {name}
+        assert picked({"matchLabels": objects["Service"][name]["spec"]["selector"]}) == {name}
+    assert picked({"matchLabels": objects["Service"]["demo"]["spec"]["selector"]}) == {"demo-omni"}
+    policy = objects["NetworkPolicy"]["demo-stages"]["spec"]
+    assert picked(policy["podSelector"]) == {"demo-thinker", "demo-talker", "demo-code2wav"}
+    grpc, metrics = policy["ingress"]
+    assert (grpc["ports"], metrics["ports"]) == ([{"port": 8001}], [{"port": 8002}])
+    assert [picked(peer["podSelector"]) for peer in grpc["from"]] == [{"demo-omni"}]
+
+
+def test_a_pod_gets_only_the_secrets_that_it_needs():
+    values = {"tokens": {"existingSecret": "mine"}, "huggingFace": {"existingSecret": "hub"}}
+    objects = render(SPLIT | values | {"tls": {"existingSecret": "certificate"}})
+    assert "Secret" not in objects
+
+    def secrets(name):
+        variables = templates(objects)[name]["spec"]["containers"][0]["env"]
+        return {v["name"]: v["valueFrom"]["secretKeyRef"]["name"] for v in variables if "valueFrom" in v}
+
+    assert secrets("omni") == {"TRITON_OMNI_STAGE_TOKEN": "mine", "TRITON_OMNI_TOKEN": "mine"}
+    assert secrets("talker") == {"TRITON_OMNI_STAGE_TOKEN": "mine", "HF_TOKEN": "hub"}
+    assert [port["name"] for port in objects["Service"]["demo"]["spec"]["ports"]] == ["grpc"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["no", "1e3", "=", ' a: "b" # {{ .Release.Name }} $(HOME) <&> \\ é 小 🙂\n---\nkind: Pod\n\t%s\n\n'],
+    ids=["boolean", "number", "tag", "markup"],
+)
+def test_text_stays_text(text, tmp_path):
+    notes, variable = {"note": text}, {"name": "NOTE", "value": text}
+    objects = render(
+        {
+            "pipeline": {"system_prompt": text, "limits": {"max_buffer_bytes": 2**32}},
+            "podDefaults": {"annotations": notes, "labels": notes, "nodeSelector": notes, "env": [variable]},
+            "service": {"annotations": notes},
+            "tokens": {"existingSecret": "1e3"},
+        }
+    )
+    pipeline, pod = pipeline_of(objects, tmp_path), templates(objects)["omni"]
+    assert (pipeline.system_prompt, pipeline.limits.max_buffer_bytes) == (text, 2**32)
+    assert pod["metadata"]["annotations"]["note"] == pod["metadata"]["labels"]["note"] == text
+    assert pod["spec"]["nodeSelector"] == objects["Service"]["demo"]["metadata"]["annotations"] == notes
+    first, *_, last = pod["spec"]["containers"][0]["env"]
+    assert (first["valueFrom"]["secretKeyRef"]["name"], last) == ("1e3", variable)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"image": {"repository": ""}}, "build and push your own"),
+        ({"image": IMAGE["image"] | {"tag": 1.10}}, "tag"),
+        ({"shape": "both"}, "shape"),
+        ({"replicaCount": 2}, "replicaCount"),
+        ({"preset": "qwen4"}, "preset"),
+        ({"preset": ""}, "has no stages"),
+        ({"pipeline": {"name": "a b"}}, "name"),
+        (stages(takler={"gpus": [0]}), "takler has no kind"),
+        (stages(talker={"gpus": 1}), "gpus"),
+        (stages(talker={"from": "code2wav"}), "cycle"),
+        (stages(omni={"kind": "chat.thinker"}), "the orchestrator's"),
+        (SPLIT | stages(Talker={"kind": "piper.talker"}), "two Deployments would be named demo-talker"),
+        (SPLIT | stages(**{"a" * 60: {"kind": "piper.talker"}}), "cannot name a Service"),
+        ({"pods": {"talker": {"replicas": 2}}}, "the single shape has no such pod, only omni"),
+        (SPLIT | {"pods": {"talker": {"gpus": 2}}}, "gpus"),
+        (SPLIT | {"pods": {"omni": {"autoscaling": {"maxReplicas": 2}}}}, "has no queue"),
+        ({"pods": {"omni": {"replicas": 3, "autoscaling": {"maxReplicas": 2}}}}, "is the minimum"),
+        ({"podDefaults": {"graceSeconds": -1}}, "graceSeconds"),
+        ({"podDefaults": {"shmSize": "lots"}}, "shmSize"),
+        ({"tls": {"clientAuth": True}}, "needs tls.existingSecret"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_bad_values_are_refused(values, named):
+    done = helm("template", "demo", values)
+    assert done.returncode != 0
+    assert named in done.stderr
+
+
+def test_the_manual_has_every_value_and_its_examples_render(tmp_path):
+    page = (ROOT / "docs" / "deployment.md").read_text()
+    names = [*SCHEMA["definitions"]["pod"]["properties"]]
+    for name, value in yaml.safe_load((CHART / "values.yaml").read_text()).items():
+        grouped = isinstance(value, dict) and value and name != "podDefaults"
+        names += [f"{name}.{key}" for key in value] if grouped else [name]
+    assert [name for name in names if f"`{name}`" not in page] == []
+    first, *changes = map(yaml.safe_load, re.findall(r"```yaml\n(# [\w-]+\.yaml\n.*?)```", page, re.DOTALL))
+    assert gpus_of(render(first)) == {"omni": 2}
+    assert changes
+    for values in changes:
+        assert pipeline_of(render(first | values), tmp_path).stages
