@@ -1,17 +1,36 @@
 """Matrix products, with the fastest library kernel for their placement."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_omni.engines import kernels
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
+
+# Larger products are left to cuBLAS, since the launches around them matter less.
+_MOST_FUSED_ROWS, _MOST_FUSED_INPUTS = 32, 4096
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last axis."""
+
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.weight.dim() == 1:
+            return functional.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+        return functional.rms_norm(x, x.shape[-1:], None, self.eps).mul_(self.weight)
 
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, place: Placement) -> None:
         self.outputs = weight.shape[0]
         self._prepacked = place.prepacked
+        self._fused = place.fused and weight.shape[1] <= _MOST_FUSED_INPUTS
         self._bias = None if bias is None else place.put(bias)
         self._weight = place.put(weight).contiguous()  # [outputs, inputs]
         if place.prepacked:
@@ -29,6 +48,16 @@ class Linear:
             return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
         return functional.linear(x, self._weight, self._bias)
 
+    def between(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, gated: bool = False
+    ) -> Tensor:
+        """x [rows, inputs], with what comes before and after the product."""
+        if self._fused and len(x) <= _MOST_FUSED_ROWS:
+            return kernels.product(x, self._weight, self._bias, norm, residual, gated)
+        y = self(norm(x) if norm else x)
+        y = swiglu(y) if gated else y
+        return y if residual is None else y.add_(residual)
+
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
@@ -36,14 +65,10 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class GatedMLP:
-    def __init__(self, gate_up: Linear, down: Linear) -> None:
-        self._gate_up = gate_up
-        self._down = down
+    def __init__(self, weights: Weights, place: Placement) -> None:
+        self._gate_up = Linear.load(place, weights / "gate_proj", weights / "up_proj")
+        self._down = Linear.load(place, weights / "down_proj")
 
-    @classmethod
-    def load(cls, place: Placement, weights: Weights) -> "GatedMLP":
-        gate_up = Linear.load(place, weights / "gate_proj", weights / "up_proj")
-        return cls(gate_up, Linear.load(place, weights / "down_proj"))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(swiglu(self._gate_up(x)))
+    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
+        """`x` plus what the block makes of its norm."""
+        return self._down.between(self._gate_up.between(x, norm, gated=True), residual=x)

@@ -1,10 +1,14 @@
 """Where a model's weights live, and in which dtype."""
 
+import logging
+import os
 from dataclasses import dataclass
 
 import torch
 
 from triton_omni.protocol.kinds import StageConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,7 @@ class Placement:
     dtype: torch.dtype
     # oneDNN's kernels on weights that are laid out for them once. Without it, a CPU runs a GPU's code.
     prepacked: bool = False
+    fused: bool = False  # by `engines.kernels`
 
     @classmethod
     def choose(cls, config: StageConfig, stored: torch.dtype) -> "Placement":
@@ -24,7 +29,7 @@ class Placement:
             dtype = stored
         else:
             dtype = torch.float32
-        return cls(device, dtype, device.type == "cpu" and _onednn_takes(dtype))
+        return cls(device, dtype, device.type == "cpu" and _onednn_takes(dtype), _kernels_compile(device))
 
     @property
     def dtype_name(self) -> str:
@@ -32,6 +37,26 @@ class Placement:
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
+
+
+def _kernels_compile(device: torch.device) -> bool:
+    """They need compute capability 8, and OpenAI's Triton, which needs a C compiler and Python's headers."""
+    if (
+        device.type != "cuda"
+        or os.getenv("TRITON_OMNI_PLAIN")
+        or torch.cuda.get_device_capability(device)[0] < 8
+    ):
+        return False
+    try:
+        from triton_omni.engines.kernels import product
+
+        product(ones := torch.ones(1, 16, device=device), ones)
+    except Exception as error:
+        log.warning(
+            "fused kernels do not compile, so steps are slower; install gcc and python3-dev: %r", error
+        )
+        return False
+    return True
 
 
 def _cpu_multiplies_bfloat16() -> bool:

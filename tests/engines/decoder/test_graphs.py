@@ -63,18 +63,19 @@ def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, part, l
 
 
 @needs_gpu
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("part", ["thinker", "talker"])
-def test_cuda_graphs_give_the_tokens_of_the_cpu(tiny_omni, part):
+def test_cuda_graphs_give_the_tokens_of_the_cpu(tiny_omni, part, fused):
     limits = Limits(4, 300, 900, 512)
-    cpu, gpu = (load(part, tiny_omni, Placement(torch.device(d), torch.float32)) for d in ("cpu", "cuda"))
+    cpu = load(part, tiny_omni, Placement(torch.device("cpu"), torch.float32))
+    gpu = load(part, tiny_omni, Placement(torch.device("cuda"), torch.float32, fused=fused))
     assert generate(gpu, limits, None) == generate(cpu, limits, None)
 
 
 @needs_gpu
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("part", ["thinker", "talker"])
-def test_cuda_graphs_in_bfloat16_give_the_tokens_of_the_same_step_unrecorded(tiny_omni, part):
-    model, limits = (
-        load(part, tiny_omni, Placement(torch.device("cuda"), torch.bfloat16)),
-        Limits(4, 300, 900, 512),
-    )
+def test_cuda_graphs_in_bfloat16_give_the_tokens_of_the_same_step_unrecorded(tiny_omni, part, fused):
+    model = load(part, tiny_omni, Placement(torch.device("cuda"), torch.bfloat16, fused=fused))
+    limits = Limits(4, 300, 900, 512)
     assert generate(model, limits, None) == generate(model, limits, lambda step: step)

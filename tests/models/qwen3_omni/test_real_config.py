@@ -21,7 +21,7 @@ from triton_omni.engines.thinker.towers import Towers
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni.checkpoint import PREFIXES
 from triton_omni.models.qwen3_omni.talker_model import TalkerModel
-from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
+from triton_omni.models.qwen3_omni.vocoder import Past, Vocoder
 
 META = Placement(torch.device("meta"), torch.bfloat16)
 
@@ -67,7 +67,7 @@ def load(published, part, build):
 def decode(model):
     """Any host synchronisation, and any shape that depends on a value, raises on this device."""
     step = DecodeStep(model.transformer, model, PagedCache(model.transformer, 4096), slots=8, tap=24)
-    return step(step.inputs([], batch=8, pages=16))
+    return step(step.inputs(batch=8, pages=16))
 
 
 def test_every_tensor_belongs_to_a_stage(published):
@@ -92,8 +92,10 @@ def test_the_talker_reads_its_own_tensors_and_makes_a_whole_frame_without_the_ho
 
 
 def test_code2wav_reads_its_own_tensors_and_gives_1920_samples_for_a_frame(published):
-    vocoder, stream = load(published, "code2wav", lambda c, w: Vocoder(c.code2wav_config, w, META)), Stream()
-    sizes = [vocoder(torch.zeros(1, frames, 16, dtype=torch.long), [stream]).shape[1] for frames in (1, 3)]
+    vocoder = load(published, "code2wav", lambda c, w: Vocoder(c.code2wav_config, w, META))
+    codes = torch.zeros(1, 3, 16, dtype=torch.long, device="meta")
+    state = META.put(torch.zeros(1, vocoder.state_size))
+    sizes = [vocoder(codes[:, :n], codes[:, 0, :1], Past(state, fresh=n == 1)).shape[1] for n in (1, 3)]
     assert sizes == [1920 - 555, 3 * 1920]
 
 

@@ -13,7 +13,8 @@ from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.placement import Placement
 from triton_omni.models.qwen3_omni import KINDS, code2wav, talker, thinker
 from triton_omni.models.qwen3_omni.checkpoint import open_part
-from triton_omni.models.qwen3_omni.vocoder import Stream, Vocoder
+from triton_omni.models.qwen3_omni.streams import Stream, Streams
+from triton_omni.models.qwen3_omni.vocoder import Vocoder
 from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.messages import Audio, InputEnd, Span
 
@@ -124,13 +125,44 @@ def test_chunks_start_at_one_frame_and_grow(stages):
     assert sizes == [1920 - 555, *(1920 * n for n in (1, 1, 2, 2, 4, 4, 8, 8, 16, 16, 7))]
 
 
+def test_a_reply_that_raises_in_a_batch_of_chunks_fails_alone(stages, monkeypatch):
+    def start(code):
+        codes = torch.full((4, 16), code)
+        codes[0] = 0  # so that the fault comes once each reply has a state
+        return Driven(stages[2], wants=["audio"]).feed(Span("", "codes", 0, 4, to_array(codes)), InputEnd(""))
+
+    def heard(sound):
+        return torch.cat([to_tensor(each.samples) for each in sound.run().made(Audio)])
+
+    def faulty(vocoder, codes, *rest):
+        samples = decode(vocoder, codes, *rest)
+        if (codes == 2).any():
+            raise RuntimeError("out of memory")
+        return samples
+
+    alone, decode = heard(start(1)), Vocoder.__call__
+    monkeypatch.setattr(Vocoder, "__call__", faulty)
+    good, bad = start(1), start(2)
+    torch.testing.assert_close(heard(good), alone)
+    assert "out of memory" in bad.run().sent[-1].message
+
+
+@pytest.mark.parametrize(
+    "codes", [torch.full((1, 16), 128), torch.full((1, 16), -1), torch.zeros(1, 15).long()]
+)
+def test_codes_that_do_not_exist_are_refused_before_they_join_a_batch(stages, codes):
+    sound = Driven(stages[2], wants=["audio"])
+    with sound.job.guard():
+        sound.feed(Span("", "codes", 0, 1, to_array(codes)))
+    assert "not 16 codes in [0, 128)" in sound.run().sent[-1].message
+
+
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 15), min_size=1, max_size=5), st.integers(1, 20), st.booleans())
 def test_chunks_of_any_size_in_any_batch_equal_one_whole_decode(tiny_omni, sizes, lead, prepacked):
     config, weights = open_part("code2wav", tiny_omni)
-    vocoder = Vocoder(
-        config.code2wav_config, weights, Placement(torch.device("cpu"), torch.float32, prepacked)
-    )
+    place = Placement(torch.device("cpu"), torch.float32, prepacked)
+    vocoder = Streams(Vocoder(config.code2wav_config, weights, place), max_batch_size=2)
     random, streams = torch.Generator().manual_seed(lead), [Stream(), Stream()]
     replies = [torch.randint(128, (first + sum(sizes), 16), generator=random) for first in (1, lead)]
     chunks = [

@@ -1,14 +1,31 @@
-"""Attention over keys and values that are already side by side."""
+"""Attention over keys and values that are side by side, or by a fused kernel over their pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_omni.engines import kernels
+from triton_omni.engines.decoder.rope import Rotation
+from triton_omni.engines.linear import Norm
+
 # From a layer's index, its queries [tokens, heads, dim] and its new keys then values
 # [tokens, 2 * kv_heads, dim], to what the queries read [tokens, heads * dim].
 Attend = Callable[[int, Tensor, Tensor], Tensor]
+
+
+class InPlace(NamedTuple):
+    """Takes a layer's projections as they come, and reads each row's pages where they lie."""
+
+    pages: Sequence[Tensor]  # for each layer, [pages, page, 2 * kv_heads, dim]
+    tables: Tensor  # [rows, pages]
+    past: Tensor  # [rows]: the tokens before each
+    related: bool = False  # some rows are of one sequence
+
+    def __call__(self, layer: int, qkv: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
+        return kernels.attend(qkv, norm, rotation, self.pages[layer], self.tables, self.past, self.related)
 
 
 def attention(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
@@ -22,7 +39,7 @@ def attention(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
         folded = queries.view(batch, kv_heads, group, dim)
         return functional.scaled_dot_product_attention(folded, keys, values, mask).reshape(tokens, -1)
     folded = queries.view(batch, new, kv_heads, group, dim).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    if mask is not None:
+    if mask is not None and group > 1:
         mask = mask.repeat(1, 1, group, 1)
     mixed = functional.scaled_dot_product_attention(folded, keys, values, mask)
     return mixed.unflatten(2, (group, new)).permute(0, 3, 1, 2, 4).reshape(tokens, -1)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.paged import PagedCache
-from triton_omni.engines.decoder.runners import EagerRunner, GraphRunner, Record, cuda_graphs, most_rows
+from triton_omni.engines.decoder.prefill import Prefill
+from triton_omni.engines.decoder.runners import EagerRunner, GraphRunner, most_rows
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
 from triton_omni.engines.decoder.step import DecodeStep, Head
 from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.graphs import Record, recorder
 from triton_omni.engines.prefix import PAGE, pages_for
 
 S = TypeVar("S", bound=Sequence)
@@ -39,11 +41,11 @@ class Decoder(Generic[S]):
         record: Record | None = None,
     ) -> None:
         self.limits = limits
-        self._model, self._head, self._tap, self._fed = model, head, tap, fed
+        self._model, self._head, self._fed = model, head, fed
         self._cache = PagedCache(model, limits.cache_tokens)
         self._step = DecodeStep(model, head, self._cache, limits.max_batch_size, tap)
-        if model.place.device.type == "cuda":
-            record = record or cuda_graphs()
+        record = record or recorder(model.place.device)
+        self._fill = Prefill(model, self._cache, tap, record)
         self._run = (
             GraphRunner(self._step, limits.max_batch_size, limits.max_model_len, record)
             if record
@@ -92,7 +94,7 @@ class Decoder(Generic[S]):
         ready = [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
         ready.sort(key=lambda each: -each.computed)
         while ready:
-            count = most_rows(pages_for(ready[0].computed + 1))
+            count = len(ready) if self._step.fused else most_rows(pages_for(ready[0].computed + 1))
             progress += self._together_or_alone(self._decode, ready[:count])
             del ready[:count]
         return progress
@@ -152,15 +154,14 @@ class Decoder(Generic[S]):
             torch.arange(start, end).expand(3, -1) if each.positions is None else each.positions[:, start:end]
             for each, start, end in chunks
         ]
-        rotation = self._model.rope(torch.cat(positions, dim=1).to(rows.device))
-        attend = self._cache.prefilling([(each.pages, start, end) for each, start, end in chunks])
         sizes = [end - start for _, start, end in chunks]
         additions = [
             (at + offset, added)
             for (each, start, end), offset in zip(chunks, accumulate([0, *sizes]), strict=False)
             for at, added in each.additions(start, end)
         ]
-        tapped = self._model(rows, rotation, attend, self._tap, additions)[1].split(sizes)
+        tables = [(each.pages, start, end) for each, start, end in chunks]
+        tapped = self._fill(rows, torch.cat(positions, dim=1), tables, additions).split(sizes)
         progress = []
         for (each, start, end), part in zip(chunks, tapped, strict=True):
             each.computed = end

@@ -7,36 +7,62 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines.linear import GatedMLP, Linear, swiglu
+from triton_omni.engines import kernels
+from triton_omni.engines.linear import Linear, Norm, swiglu
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
 MAX_DECODE_BATCH = 256
+_MOST_FUSED = 16  # tokens; the fused kernels read an expert once for each token that chose it
 
 
 class MixtureOfExperts:
+    """A shared expert is cut into experts of the others' size, which every token takes."""
+
     def __init__(self, config: Any, weights: Weights, place: Placement) -> None:
         self._top_k = config.num_experts_per_tok
         self._normalise = config.norm_topk_prob
         self._count = config.num_experts
-        self._shared = None
+        self._fused = place.fused
         gates = [weights / "gate"]
-        if "shared_expert_gate.weight" in weights:
-            self._shared = GatedMLP.load(place, weights / "shared_expert")
-            gates.append(weights / "shared_expert_gate")
-        self._router = Linear.load(place, *gates)
         gate_up, down = _stacked(weights / "experts", self._count)
+        if "shared_expert_gate.weight" in weights:
+            gates.append(weights / "shared_expert_gate")
+            pieces = _cut(weights / "shared_expert", down.shape[2])
+            gate_up, down = torch.cat([gate_up, pieces[0]]), torch.cat([down, pieces[1]])
+        self._shared = torch.arange(self._count, len(down), device=place.device)
+        self._router = Linear.load(place, *gates)
         self._experts = (PackedExperts if place.prepacked else StackedExperts)(gate_up, down, place)
 
-    def __call__(self, x: Tensor) -> Tensor:  # [tokens, hidden]
-        scores = self._router(x)
+    def __call__(self, x: Tensor, norm: Norm) -> Tensor:
+        """`x` [tokens, hidden] plus what the experts make of its norm."""
+        if self._fused:
+            scores, shared = self._router.between(x, norm), len(self._shared)
+            shares, chosen = kernels.route(scores, self._count, self._top_k, shared, self._normalise)
+            if isinstance(experts := self._experts, StackedExperts) and len(x) <= _MOST_FUSED:
+                return kernels.experts(x, norm, experts.gate_up.mT, experts.down.mT, shares, chosen)
+            normed = norm(x)
+        else:
+            shares, chosen = self._route(self._router(normed := norm(x)))
+        return (shares[..., None] * self._experts(normed, chosen)).sum(1).add_(x)
+
+    def _route(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's shares of its experts, and which they are: [tokens, picks]."""
         shares, chosen = scores[:, : self._count].softmax(-1, dtype=torch.float32).topk(self._top_k)
         if self._normalise:
             shares = shares / shares.sum(-1, keepdim=True)
-        mixed = (shares.to(x.dtype)[..., None] * self._experts(x, chosen)).sum(1)
-        if self._shared is None:
-            return mixed
-        return torch.addcmul(mixed, scores[:, self._count :].sigmoid(), self._shared(x))
+        if len(self._shared):
+            shared = self._shared.expand(len(scores), -1)
+            shares = torch.cat([shares, scores[:, self._count :].sigmoid().expand_as(shared)], dim=1)
+            chosen = torch.cat([chosen, shared], dim=1)
+        return shares.to(scores.dtype), chosen
+
+
+def _cut(weights: Weights, inner: int) -> tuple[Tensor, Tensor]:
+    """One wide expert as several, stacked. Their outputs add up to its own."""
+    wide = weights["gate_proj.weight"], weights["up_proj.weight"], weights["down_proj.weight"].T
+    gate, up, down = (functional.pad(w, (0, 0, 0, -len(w) % inner)).unflatten(0, (-1, inner)) for w in wide)
+    return torch.cat([gate, up], dim=1), down.mT
 
 
 def _stacked(weights: Weights, count: int) -> tuple[Tensor, Tensor]:
@@ -53,8 +79,8 @@ class StackedExperts:
     """For a GPU: a decode step's shapes do not depend on the routing, and the host never sees it."""
 
     def __init__(self, gate_up: Tensor, down: Tensor, place: Placement) -> None:
-        self._gate_up = place.put(gate_up).mT  # [experts, hidden, 2 * inner]
-        self._down = place.put(down).mT
+        self.gate_up = place.put(gate_up).contiguous().mT  # [experts, hidden, 2 * inner]
+        self.down = place.put(down).contiguous().mT
         self._ids = torch.arange(len(down), device=place.device)
         # Anywhere else, `grouped_mm` copies the group sizes to the host, which a graph cannot replay.
         self.grouped_on_device = place.dtype == torch.bfloat16 and (
@@ -70,15 +96,15 @@ class StackedExperts:
     def grouped(self, x: Tensor, chosen: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort()
         ends = torch.searchsorted(experts, self._ids, right=True, out_int32=True)
-        inner = swiglu(functional.grouped_mm(x[order // chosen.shape[1]], self._gate_up, offs=ends))
-        rows = functional.grouped_mm(inner, self._down, offs=ends)
+        inner = swiglu(functional.grouped_mm(x[order // chosen.shape[1]], self.gate_up, offs=ends))
+        rows = functional.grouped_mm(inner, self.down, offs=ends)
         return torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)
 
     def gathered(self, x: Tensor, chosen: Tensor) -> Tensor:
-        return (swiglu(x[:, None, None] @ self._gate_up[chosen]) @ self._down[chosen]).squeeze(2)
+        return (swiglu(x[:, None, None] @ self.gate_up[chosen]) @ self.down[chosen]).squeeze(2)
 
     def dense(self, x: Tensor, chosen: Tensor) -> Tensor:
-        rows = torch.bmm(swiglu(torch.bmm(x.expand(len(self._ids), -1, -1), self._gate_up)), self._down)
+        rows = torch.bmm(swiglu(torch.bmm(x.expand(len(self._ids), -1, -1), self.gate_up)), self.down)
         return rows[chosen, torch.arange(len(x), device=x.device)[:, None]]
 
 

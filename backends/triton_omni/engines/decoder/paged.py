@@ -7,7 +7,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from triton_omni.engines.decoder.attention import Attend, additive, attention
+from triton_omni.engines.decoder.attention import Attend, InPlace, additive, attention
 from triton_omni.engines.decoder.transformer import Transformer
 from triton_omni.engines.prefix import PAGE, pages_for
 
@@ -78,6 +78,9 @@ class PagedCache:
         for _ in range(count):
             self._free.append(page := self._idle.popitem(last=False)[0])
             del self._named[self._names.pop(page)]
+
+    def in_place(self, tables: Tensor, past: Tensor, related: bool = False) -> InPlace:
+        return InPlace(self._pages, tables, past, related)
 
     def decoding(self, tables: Tensor, past: Tensor) -> Attend:
         """One new token for each sequence. tables [batch, pages]; past [batch, 1], the tokens before it."""

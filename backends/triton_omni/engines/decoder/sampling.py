@@ -6,6 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triton_omni.engines import kernels
+
+_MOST_FUSED = 16384  # tokens in a vocabulary, whose chances one block of threads must hold
+
 
 class Filters(NamedTuple):
     temperature: Tensor  # [batch, 1]; 0 is greedy
@@ -14,14 +18,17 @@ class Filters(NamedTuple):
     # How many of the likeliest tokens any row's filters look at: 0 if all rows are greedy, and None
     # in a graph, which must serve every request.
     width: int | None
+    fused: bool = False
 
 
 def sample(logits: Tensor, filters: Filters, uniform: Tensor) -> Tensor:
-    """logits [batch, vocabulary], float32; uniform [batch, 1] in [0, 1) -> tokens [batch, 1]."""
+    """logits [batch, vocabulary]; uniform [batch, 1] in [0, 1) -> tokens [batch, 1]."""
+    if filters.fused and logits.shape[1] <= _MOST_FUSED:
+        return kernels.sample(logits, filters.temperature, filters.top_k, filters.top_p, uniform)
     best = logits.argmax(-1, keepdim=True)
     if filters.width == 0:
         return best
-    chances = (logits / filters.temperature.clamp(min=1e-5)).softmax(-1)
+    chances = (logits.float() / filters.temperature.clamp(min=1e-5)).softmax(-1)
     chances = chances * (chances >= _least_chance(chances, filters))
     # In the vocabulary's order, so that the draw does not depend on how a sort breaks ties.
     ends = chances.cumsum(-1)

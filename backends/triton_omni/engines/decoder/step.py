@@ -12,7 +12,7 @@ from triton_omni.engines.decoder.sampling import Filters, penalise, sample
 from triton_omni.engines.decoder.sequence import Sequence
 from triton_omni.engines.decoder.transformer import Transformer
 
-_INTEGERS, _FLOATS = 5, 3  # columns before the page table, and before the random numbers
+_INTEGERS, _FLOATS = 5, 3  # rows before the page table, and before the random numbers
 
 
 class Head(Protocol):
@@ -32,13 +32,15 @@ class Head(Protocol):
 
 
 class Inputs(NamedTuple):
-    integers: Tensor  # [batch, 5 + pages]
-    floats: Tensor  # [batch, 3 + draws]
+    """A sequence is a column, so that each setting, and the pages in use, lie in one piece."""
+
+    integers: Tensor  # [5 + pages, batch]
+    floats: Tensor  # [3 + draws, batch]
     fed_rows: Tensor  # [batch, hidden]
 
 
 class Outputs(NamedTuple):
-    tokens: Tensor  # [batch, draws]
+    tokens: Tensor  # [batch, draws], good until the next step
     tapped: Tensor  # [batch, hidden]
 
 
@@ -49,7 +51,7 @@ class DecodeStep:
         self, model: Transformer, head: Head, cache: PagedCache, slots: int, tap: int | None
     ) -> None:
         self._model, self._head, self._cache, self._tap = model, head, cache, tap
-        device = model.place.device
+        device, self.fused = model.place.device, model.place.fused
         self._next_rows = torch.zeros(slots + 1, model.hidden, device=device, dtype=model.place.dtype)
         self._seen = torch.zeros(slots + 1, head.vocabulary, device=device, dtype=torch.bool)
         self._stops = torch.tensor(sorted(head.stop_tokens), device=device, dtype=torch.long)
@@ -62,31 +64,43 @@ class DecodeStep:
             self._seen[sequence.slot] = False
             self._seen[sequence.slot, sequence.penalised] = True
 
-    def inputs(self, sequences: Many[Sequence], batch: int, pages: int) -> Inputs:
-        """Padded to `batch` rows and `pages` pages. Takes each sequence's random numbers and fed row."""
-        integers = np.zeros((batch, _INTEGERS + pages), np.int64)
-        floats = np.ones((batch, _FLOATS + self._head.draws), np.float32)
-        fed_rows = self._next_rows.new_zeros(batch, self._model.hidden)
-        for row, each in enumerate(sequences):
+    def inputs(self, batch: int, pages: int) -> Inputs:
+        """All padding."""
+        rows = self._next_rows.new_zeros(batch, self._model.hidden)
+        integers = rows.new_zeros(_INTEGERS + pages, batch, dtype=torch.long)
+        return Inputs(integers, rows.new_ones(_FLOATS + self._head.draws, batch, dtype=torch.float32), rows)
+
+    def fill(self, inputs: Inputs, sequences: Many[Sequence], pages: int) -> None:
+        """With each sequence's settings, random numbers and fed row, and the first `pages` of its table."""
+        batch = len(inputs.fed_rows)
+        integers = np.zeros((_INTEGERS + pages, batch), np.int64)
+        floats = np.zeros((_FLOATS + self._head.draws, batch), np.float32)
+        floats[1:_FLOATS] = 1
+        for column, each in enumerate(sequences):
             sampling = each.sampling
             top_k = sampling.top_k if sampling.top_k > 0 else self._head.vocabulary
             must_go_on = each.generated < sampling.min_tokens
             values = [each.slot, each.computed, each.position, must_go_on, top_k, *each.pages]
-            integers[row, : len(values)] = values
-            floats[row, :_FLOATS] = sampling.temperature, sampling.top_p, sampling.repetition_penalty
-            floats[row, _FLOATS:] = each.uniform(self._head.draws)
+            integers[: len(values), column] = values
+            floats[:_FLOATS, column] = sampling.temperature, sampling.top_p, sampling.repetition_penalty
+            floats[_FLOATS:, column] = each.uniform(self._head.draws)
+        inputs.integers[: len(integers)].copy_(torch.from_numpy(integers), non_blocking=True)
+        inputs.floats.copy_(torch.from_numpy(floats), non_blocking=True)
         if fed := [each.fed_row for each in sequences if each.fed_row is not None]:
-            torch.stack(fed, out=fed_rows[: len(fed)])
-        device = fed_rows.device
-        return Inputs(torch.from_numpy(integers).to(device), torch.from_numpy(floats).to(device), fed_rows)
+            torch.stack(fed, out=inputs.fed_rows[: len(fed)])
+            if len(fed) < batch:
+                inputs.fed_rows[len(fed) :] = 0
 
     def __call__(self, inputs: Inputs, width: int | None = None, penalised: bool = True) -> Outputs:
         """`width` (see `Filters`) and `penalised` let a batch skip what none of its requests asks for."""
-        slots, past, positions, must_go_on, top_k = inputs.integers[:, :_INTEGERS].split(1, dim=1)
-        temperature, top_p, penalty = inputs.floats[:, :_FLOATS].split(1, dim=1)
-        uniform, slots = inputs.floats[:, _FLOATS:], slots.flatten()
+        integers, floats = inputs.integers.T, inputs.floats.T
+        slots, past, positions, must_go_on, top_k = integers[:, :_INTEGERS].split(1, dim=1)
+        temperature, top_p, penalty = floats[:, :_FLOATS].split(1, dim=1)
+        uniform, slots, tables = floats[:, _FLOATS:], slots.flatten(), integers[:, _INTEGERS:]
 
-        attend = self._cache.decoding(inputs.integers[:, _INTEGERS:], past)
+        attend = (
+            self._cache.in_place(tables, past[:, 0]) if self.fused else self._cache.decoding(tables, past)
+        )
         rows = self._next_rows[slots] + inputs.fed_rows
         hidden, tapped = self._model(rows, self._model.rope(positions.flatten()), attend, self._tap)
 
@@ -95,7 +109,7 @@ class DecodeStep:
             seen = self._seen[slots]
             logits = penalise(logits, seen, penalty)
         logits.index_copy_(1, self._stops, logits[:, self._stops].masked_fill_(must_go_on > 0, -torch.inf))
-        filters = Filters(temperature, top_k, top_p, width)
+        filters = Filters(temperature, top_k, top_p, width, self.fused)
         first = sample(logits, filters, uniform[:, :1])
         tokens, next_rows = self._head.complete(hidden, first, filters, uniform[:, 1:])
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
-from triton_omni.engines.decoder.attention import Attend
+from triton_omni.engines.decoder.attention import Attend, InPlace
 from triton_omni.engines.decoder.experts import MixtureOfExperts
 from triton_omni.engines.decoder.rope import Rope, Rotation
-from triton_omni.engines.linear import GatedMLP, Linear
+from triton_omni.engines.linear import GatedMLP, Linear, Norm
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 from triton_omni.protocol.errors import SetupError
@@ -20,34 +19,32 @@ class Layer:
     def __init__(self, config: Any, index: int, weights: Weights, place: Placement) -> None:
         self._index = index
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._eps = config.rms_norm_eps
-        attention = weights / "self_attn"
-        self._attention_norm = place.put(weights["input_layernorm.weight"])
+        attention, eps = weights / "self_attn", config.rms_norm_eps
+        self._attention_norm = Norm(place.put(weights["input_layernorm.weight"]), eps)
         self._qkv = Linear.load(place, *(attention / f"{part}_proj" for part in "qkv"))
         self._qk_norm = None
         if "q_norm.weight" in attention:
             norms = [attention["q_norm.weight"]] * self._heads + [attention["k_norm.weight"]] * self._kv_heads
-            self._qk_norm = place.put(torch.stack(norms))
+            self._qk_norm = Norm(place.put(torch.stack(norms)), eps)
         self._out = Linear.load(place, attention / "o_proj")
-        self._mlp_norm = place.put(weights["post_attention_layernorm.weight"])
-        self._mlp: Callable[[Tensor], Tensor] = (
+        self._mlp_norm = Norm(place.put(weights["post_attention_layernorm.weight"]), eps)
+        self._mlp: Callable[[Tensor, Norm], Tensor] = (
             MixtureOfExperts(config, weights / "mlp", place)
             if "mlp.gate.weight" in weights
-            else GatedMLP.load(place, weights / "mlp")
+            else GatedMLP(weights / "mlp", place)
         )
 
-    def __call__(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        tokens, hidden = x.shape
+    def __call__(self, x: Tensor, rotation: Rotation, attend: Attend | InPlace) -> Tensor:
         heads, kv_heads = self._heads, self._kv_heads
-        qkv = self._qkv(rms_norm(x, (hidden,), self._attention_norm, self._eps))
-        qk, values = qkv.view(tokens, heads + 2 * kv_heads, -1).split_with_sizes(
-            [heads + kv_heads, kv_heads], 1
-        )
-        if self._qk_norm is not None:
-            qk = rms_norm(qk, qk.shape[-1:], None, self._eps).mul_(self._qk_norm)
-        queries, keys = rotation.apply(qk).split_with_sizes([heads, kv_heads], 1)
-        x = self._out(attend(self._index, queries, torch.cat([keys, values], dim=1))).add_(x)
-        return self._mlp(rms_norm(x, (hidden,), self._mlp_norm, self._eps)).add_(x)
+        qkv = self._qkv.between(x, self._attention_norm).view(len(x), heads + 2 * kv_heads, -1)
+        if isinstance(attend, InPlace):
+            read = attend(self._index, qkv, self._qk_norm, rotation)
+        else:
+            qk, values = qkv.split_with_sizes([heads + kv_heads, kv_heads], 1)
+            qk = rotation.apply(self._qk_norm(qk) if self._qk_norm else qk)
+            queries, keys = qk.split_with_sizes([heads, kv_heads], 1)
+            read = attend(self._index, queries, torch.cat([keys, values], dim=1))
+        return self._mlp(self._out.between(read, residual=x), self._mlp_norm)
 
 
 class Transformer:
@@ -63,14 +60,13 @@ class Transformer:
             Layer(config, index, weights / "layers" / index, place)
             for index in range(config.num_hidden_layers)
         ]
-        self._norm = place.put(weights["norm.weight"])
-        self._eps = config.rms_norm_eps
+        self.norm = Norm(place.put(weights["norm.weight"]), config.rms_norm_eps)
 
     def __call__(
         self,
         rows: Tensor,
         rotation: Rotation,
-        attend: Attend,
+        attend: Attend | InPlace,
         tap: int | None = None,
         additions: Sequence[tuple[Tensor, Tensor]] = (),  # rows [n], and [layers, n, hidden] to add to them
     ) -> tuple[Tensor, Tensor]:
@@ -83,5 +79,5 @@ class Transformer:
             for at, added in additions:
                 if index < len(added):
                     rows[at] += added[index].to(rows.device)
-        rows = rms_norm(rows, (self.hidden,), self._norm, self._eps)
+        rows = self.norm(rows)
         return rows, rows if tapped is None else tapped

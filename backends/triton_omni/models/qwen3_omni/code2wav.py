@@ -1,21 +1,25 @@
 """The vocoder stage: frames of codes in, chunks of audio out."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.stage import Job
+from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
-from triton_omni.models.qwen3_omni.vocoder import SAMPLE_RATE, Stream, Vocoder
+from triton_omni.models.qwen3_omni.streams import LARGEST_CHUNK, Stream, Streams
+from triton_omni.models.qwen3_omni.vocoder import Vocoder
 from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.messages import Audio, Data, InputEnd, Span, StageInfo
 from triton_omni.protocol.spans import SpanBuffer
 
-_LARGEST_CHUNK = 16  # frames
+SAMPLE_RATE = 24000
 
 fetch = partial(fetch_part, "code2wav")
 
@@ -26,7 +30,7 @@ def chunk_after(frames: int) -> int:
     A chunk is waited for while the ones before it play, so it is at most about half as long as they
     are. Sizes are powers of two, so that different replies often have the same and can share a batch.
     """
-    return min(_LARGEST_CHUNK, 1 << max(0, (frames + 1).bit_length() - 2))
+    return min(LARGEST_CHUNK, 1 << max(0, (frames + 1).bit_length() - 2))
 
 
 class _Reply(Stream):
@@ -34,6 +38,7 @@ class _Reply(Stream):
         super().__init__()
         self.job = job
         self.codes = SpanBuffer[Tensor](to_tensor)
+        self.chunk: list[Tensor] = []  # the codes that are being decoded
         self.ended = False
 
     @property
@@ -45,13 +50,8 @@ class _Reply(Stream):
 
 class Code2Wav:
     def __init__(self, vocoder: Vocoder, max_batch_size: int) -> None:
-        self._vocoder, self._max_batch_size = vocoder, max_batch_size
-        # A CPU is fastest while a call's signals fit in its cache.
-        self._frames_in_a_call = _LARGEST_CHUNK * (1 if vocoder.place.device.type == "cpu" else 8)
+        self._vocoder, self._streams = vocoder, Streams(vocoder, max_batch_size)
         self._replies: dict[str, _Reply] = {}
-        stream = Stream()
-        for frames in (1, 1, 2, 4):
-            vocoder(torch.zeros(1, frames, vocoder.groups, dtype=torch.long), [stream])
         place, limits = vocoder.place, {"max_batch_size": max_batch_size}
         self.info = StageInfo(str(place.device), place.dtype_name, sample_rate=SAMPLE_RATE, limits=limits)
 
@@ -61,6 +61,10 @@ class Code2Wav:
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         reply = self._replies[job.id]
         if isinstance(message, Span):
+            # On a GPU, an index out of range would fail every later batch too.
+            codes, groups, size = to_tensor(message.rows), self._vocoder.groups, self._vocoder.codebook_size
+            if len(codes) and (codes.shape[1:] != (groups,) or codes.min() < 0 or codes.max() >= size):
+                raise ValueError(f"a frame is not {groups} codes in [0, {size})")
             reply.codes.append(message)
             job.queue()
         else:
@@ -72,20 +76,24 @@ class Code2Wav:
 
     def step(self) -> bool:
         """The smallest chunk that is due goes first, and takes those of its size along."""
-        ready = [reply for reply in self._replies.values() if reply.due]
+        ready = {reply: (reply.frames > 0, due) for reply in self._replies.values() if (due := reply.due)}
         if not ready:
             return False
-        shape = min((reply.frames > 0, reply.due) for reply in ready)
-        room = min(self._max_batch_size, self._frames_in_a_call // shape[1])
-        batch = [reply for reply in ready if (reply.frames > 0, reply.due) == shape][:room]
-        codes = torch.stack([torch.cat(reply.codes.take(reply.frames + reply.due)) for reply in batch])
+        shape = min(ready.values())
+        batch = [reply for reply in ready if ready[reply] == shape][: self._streams.room(shape[1])]
         for reply in batch:
             reply.job.begin()
-        for reply, samples in zip(batch, self._vocoder(codes, batch).cpu(), strict=True):
-            reply.job.emit(Audio(reply.job.id, to_array(samples), SAMPLE_RATE))
+            reply.chunk = reply.codes.take(reply.frames + shape[1])
+        together_or_alone(self._sound, batch, lambda reply, error: reply.job.fail(error))
+        return True
+
+    def _sound(self, batch: list[_Reply]) -> None:
+        sounds = self._streams(torch.stack([torch.cat(reply.chunk) for reply in batch]), batch)
+        for reply, samples in zip(batch, sounds, strict=True):
+            with reply.job.guard():
+                reply.job.emit(Audio(reply.job.id, to_array(samples), SAMPLE_RATE))
             self._replies[reply.job.id] = self._replies.pop(reply.job.id)  # to the back of the line
             self._finish_if_done(reply)
-        return True
 
     def _finish_if_done(self, reply: _Reply) -> None:
         if reply.ended and not reply.codes:
@@ -93,6 +101,9 @@ class Code2Wav:
 
 
 def load(stage: StageConfig) -> Code2Wav:
-    config, weights = open_part("code2wav", fetch(stage.model))
+    return build(stage, *open_part("code2wav", fetch(stage.model)))
+
+
+def build(stage: StageConfig, config: Any, weights: Weights) -> Code2Wav:
     place = Placement.choose(stage, weights["code_embedding.weight"].dtype)
     return Code2Wav(Vocoder(config.code2wav_config, weights, place), stage.max_batch_size or 32)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines.decoder.attention import ShortCache, additive
+from triton_omni.engines.decoder.attention import InPlace, ShortCache, additive
+from triton_omni.engines.decoder.experts import MAX_DECODE_BATCH
+from triton_omni.engines.decoder.rope import Rotation
 from triton_omni.engines.decoder.sampling import Filters, sample
 from triton_omni.engines.decoder.transformer import Transformer
 from triton_omni.engines.linear import Linear
@@ -32,35 +34,41 @@ class CodePredictor:
         groups = range(config.num_code_groups - 1)
         self._embeddings = [place.put(weights[f"model.codec_embedding.{group}.weight"]) for group in groups]
         self._outputs = [Linear.load(place, weights / "lm_head" / group) for group in groups]
+        self._page = max(16, 1 << (config.num_code_groups - 1).bit_length())
+        self._causal = additive(torch.ones(2, 2, device=place.device).tril() > 0, place.dtype)[None, None]
+        # Made once for the largest batch: the first pass has two rows for each frame, and the others one.
         positions = torch.arange(config.num_code_groups, device=place.device)
-        self._opening = positions[:2]
-        self._causal = additive(positions[:2] <= positions[:2, None], place.dtype)[None, None]
-        self._rotations = [self._model.rope(position) for position in positions[2:].split(1)]
+        frames = torch.arange(MAX_DECODE_BATCH, device=place.device)[:, None]
+        passes = [(frames.repeat_interleave(2, 0), positions[:2].repeat(len(frames)))]
+        passes += [(frames, position.repeat(len(frames))) for position in positions[2:]]
+        self._passes = [(tables, past, self._model.rope(past)) for tables, past in passes]
+        self._top_k = torch.full_like(frames, _PREDICTOR_TOP_K)
+        self._top_p = torch.full_like(frames, _PREDICTOR_TOP_P, dtype=torch.float32)
 
     def __call__(
         self, state: Tensor, row: Tensor, filters: Filters, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
         """state and row [batch, hidden] -> codes [batch, groups - 1], and the sum of all groups' rows."""
-        batch = len(state)
-        filters = Filters(
-            filters.temperature.sign(),  # 1, or greedy with the talker
-            torch.full_like(filters.top_k, _PREDICTOR_TOP_K),
-            torch.full_like(filters.top_p, _PREDICTOR_TOP_P),
-            0 if filters.width == 0 else _PREDICTOR_TOP_K,
+        batch, model = len(state), self._model
+        filters = filters._replace(
+            temperature=filters.temperature.sign(),  # 1, or greedy with the talker
+            top_k=self._top_k[:batch],
+            top_p=self._top_p[:batch],
+            width=0 if filters.width == 0 else _PREDICTOR_TOP_K,
         )
-        cache = ShortCache(batch)
-        cache.mask = self._causal
-        opening = torch.stack([state, row], dim=1).flatten(0, 1)
-        hidden = self._model(opening, self._model.rope(self._opening.repeat(batch)), cache)[0][
-            1::2
-        ].contiguous()
-        cache.mask = None
-        codes, rows = [], [row]
-        for group, (output, embeddings) in enumerate(zip(self._outputs, self._embeddings, strict=True)):
-            if group:
-                hidden = self._model(rows[-1], self._rotations[group - 1], cache)[0]
-            codes.append(sample(output(hidden).float(), filters, uniform[:, group : group + 1]))
-            rows.append(functional.embedding(codes[-1][:, 0], embeddings))
+        cache, pages = ShortCache(batch), None
+        if model.place.fused:  # a frame is one page
+            pages = row.new_empty(len(model.layers), batch, self._page, *model.kv_shape).unbind()
+        x, codes, rows = torch.stack([state, row], dim=1).flatten(0, 1), [], [row]
+        for group, (tables, past, (cos, sin)) in enumerate(self._passes):
+            count, cache.mask = len(x), None if group else self._causal
+            attend = InPlace(pages, tables[:count], past[:count], related=not group) if pages else cache
+            rotation = Rotation(cos[:count], sin[:count])
+            for layer in model.layers:
+                x = layer(x, rotation, attend)
+            logits = self._outputs[group].between(x if group else x[1::2].contiguous(), model.norm)
+            codes.append(sample(logits, filters, uniform[:, group : group + 1]))
+            rows.append(x := functional.embedding(codes[-1][:, 0], self._embeddings[group]))
         return torch.cat(codes, dim=1), torch.stack(rows).sum(0)
 
 

@@ -4,52 +4,43 @@ Every layer is causal, so all that a chunk needs of the past is each convolution
 the attention window. Signals are [batch, time, channels].
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_omni.engines import kernels
 from triton_omni.engines.decoder.attention import ShortCache, additive
 from triton_omni.engines.decoder.transformer import Transformer
 from triton_omni.engines.linear import Linear
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
-SAMPLE_RATE = 24000
+_MOST_UNFOLDED = 256  # rows; for more, a GPU leaves a convolution to cuDNN, which copies no windows
 
 
-class Stream:
-    """What one reply's chunks leave for the next."""
+class Past(NamedTuple):
+    """What a batch's earlier chunks left. A call overwrites it with what the next chunks need."""
 
+    state: Tensor  # [batch, Vocoder.state_size]
+    fresh: bool  # all are at their first chunk, and `state` is zeros; or else none is
+
+
+_Tail = Callable[[Past], Tensor]  # one layer's part of the state: [batch, time, ...]
+_Layer = Callable[[Tensor, Past], Tensor]
+
+
+class _Layout:
     def __init__(self) -> None:
-        self.frames = 0
-        self.tails: dict[object, Tensor] = {}  # for each layer, its last inputs [time, ...]
+        self.size = 0
 
-
-class _Past:
-    """The streams of one batch. Either all are at their first chunk, or none is."""
-
-    def __init__(self, streams: Sequence[Stream]) -> None:
-        self.streams = streams
-        self.fresh = streams[0].frames == 0
-
-    def recall(self, layer: object) -> Tensor:
-        return torch.stack([stream.tails[layer] for stream in self.streams])
-
-    def keep(self, layer: object, tails: Tensor) -> None:
-        for stream, tail in zip(self.streams, tails, strict=True):
-            stream.tails[layer] = tail.clone()
-
-    def extend(self, layer: object, x: Tensor, reach: int, silence: int) -> Tensor:
-        """`x` after the layer's last `reach` inputs, or at the start, after `silence` zeros."""
-        x = functional.pad(x, (0, 0, silence, 0)) if self.fresh else torch.cat([self.recall(layer), x], dim=1)
-        self.keep(layer, x[:, -reach:])
-        return x
-
-
-_Layer = Callable[[Tensor, _Past], Tensor]
+    def reserve(self, *shape: int) -> _Tail:
+        own = slice(self.size, self.size + math.prod(shape))
+        self.size = own.stop
+        return lambda past: past.state[:, own].view(len(past.state), *shape)
 
 
 def _windows(x: Tensor, size: int, dilation: int = 1) -> Tensor:
@@ -57,20 +48,55 @@ def _windows(x: Tensor, size: int, dilation: int = 1) -> Tensor:
     return x.unfold(1, (size - 1) * dilation + 1, 1)[..., ::dilation].transpose(2, 3)
 
 
-class _Convolution:
-    def __init__(self, weights: Weights, place: Placement, dilation: int = 1) -> None:
-        kernel = weights["conv.weight"]  # [out, in, size]
-        self._size, self._dilation = kernel.shape[2], dilation
-        self._linear = Linear(kernel.transpose(1, 2).flatten(1), weights["conv.bias"], place)
+class _Input:
+    """A layer's input: through its snake, if it has one, and after the last `reach` of the chunk before."""
 
-    def __call__(self, x: Tensor, past: _Past) -> Tensor:
-        if reach := (self._size - 1) * self._dilation:
-            x = (
-                _windows(past.extend(self, x, reach, reach), self._size, self._dilation)
-                .contiguous()
-                .flatten(2)
-            )
-        return self._linear(x)
+    def __init__(self, snake: Weights | None, tail: _Tail | None, place: Placement) -> None:
+        self._tail, self._fused, self._snake = tail, place.fused, None
+        if snake:
+            alpha, beta = (snake[name].float().exp() for name in ("alpha", "beta"))
+            self._snake = place.put(alpha), place.put(1 / (beta + 1e-9))
+
+    def __call__(self, x: Tensor, past: Past, padded: bool = True, bias: Tensor | None = None) -> Tensor:
+        """A first chunk comes after silence if it is `padded`. `bias` is one that `x` still lacks."""
+        tail = self._tail(past) if self._tail else None
+        before = tail if padded or not past.fresh else None
+        if self._snake and self._fused:
+            x = kernels.snake(x, bias, *self._snake, before)
+        else:
+            if self._snake:
+                x = x if bias is None else x + bias
+                x = torch.addcmul(x, (x * self._snake[0]).sin_().square_(), self._snake[1])
+            x = x if before is None else torch.cat([before, x], dim=1)
+        if tail is not None:
+            tail.copy_(x[:, -tail.shape[1] :])
+        return x
+
+
+class _Convolution:
+    def __init__(
+        self, weights: Weights, snake: Weights | None, layout: _Layout, place: Placement, dilation: int = 1
+    ) -> None:
+        kernel, bias = weights["conv.weight"], weights["conv.bias"]  # [out, in, size]
+        self._size, self._dilation = kernel.shape[2], dilation
+        reach = (self._size - 1) * dilation
+        self._input = _Input(snake, layout.reserve(reach, kernel.shape[1]) if reach else None, place)
+        matrix = place.put(kernel.transpose(1, 2).contiguous())
+        self._linear, self._bias = Linear(matrix.flatten(1), bias, place), place.put(bias)
+        # The same memory, as cuDNN's channels-last kernel [out, in, 1, size].
+        self._kernel = matrix[:, None].permute(0, 3, 1, 2) if place.device.type == "cuda" and reach else None
+
+    def __call__(self, x: Tensor, past: Past) -> Tensor:
+        x, bias = self.unbiased(x, past)
+        return x if bias is None else x.add_(bias)
+
+    def unbiased(self, x: Tensor, past: Past, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Takes and gives a signal with the bias that it lacks, which cuDNN adds in a pass of its own."""
+        rows, x = x.shape[0] * x.shape[1], self._input(x, past, bias=bias)
+        if self._kernel is not None and rows > _MOST_UNFOLDED:
+            y = functional.conv2d(x[:, None].permute(0, 3, 1, 2), self._kernel, dilation=(1, self._dilation))
+            return y[:, :, 0].transpose(1, 2), self._bias
+        return self._linear(_windows(x, self._size, self._dilation).contiguous().flatten(2)), None
 
 
 class _Upsampling:
@@ -79,43 +105,35 @@ class _Upsampling:
     With a kernel of two strides, the outputs lie between two inputs, so the first input gives none.
     """
 
-    def __init__(self, weights: Weights, place: Placement, stride: int) -> None:
+    def __init__(
+        self, weights: Weights, snake: Weights | None, layout: _Layout, place: Placement, stride: int
+    ) -> None:
         kernel = weights["conv.weight"].unflatten(2, (-1, stride))  # [in, out, taps, stride]
         self._taps, self._channels = kernel.shape[2], kernel.shape[1]
+        tail = layout.reserve(self._taps - 1, len(kernel)) if self._taps > 1 else None
+        self._input = _Input(snake, tail, place)
         matrix = kernel.flip(2).permute(3, 1, 2, 0).flatten(2).flatten(0, 1)
         self._linear = Linear(matrix, weights["conv.bias"].repeat(stride), place)
 
-    def __call__(self, x: Tensor, past: _Past) -> Tensor:
-        if self._taps > 1:
-            x = _windows(past.extend(self, x, self._taps - 1, 0), self._taps).contiguous().flatten(2)
+    def __call__(self, x: Tensor, past: Past) -> Tensor:
+        x = _windows(self._input(x, past, padded=False), self._taps).contiguous().flatten(2)
         return self._linear(x).view(len(x), -1, self._channels)
 
 
-class _Snake:
-    def __init__(self, weights: Weights, place: Placement) -> None:
-        self._frequency = place.put(weights["alpha"].float().exp())
-        self._gain = place.put(1 / (weights["beta"].float().exp() + 1e-9))
-
-    def __call__(self, x: Tensor, past: _Past) -> Tensor:
-        return torch.addcmul(x, (x * self._frequency).sin_().square_(), self._gain)
-
-
 class _ResidualUnit:
-    def __init__(self, weights: Weights, place: Placement, dilation: int) -> None:
-        self._layers: list[_Layer] = [
-            _Snake(weights / "act1", place),
-            _Convolution(weights / "conv1", place, dilation),
-            _Snake(weights / "act2", place),
-            _Convolution(weights / "conv2", place),
-        ]
+    def __init__(self, weights: Weights, layout: _Layout, place: Placement, dilation: int) -> None:
+        self._first = _Convolution(weights / "conv1", weights / "act1", layout, place, dilation)
+        self._second = _Convolution(weights / "conv2", weights / "act2", layout, place)
 
-    def __call__(self, x: Tensor, past: _Past) -> Tensor:
-        return _through(self._layers, x, past).add_(x)
+    def __call__(self, x: Tensor, past: Past) -> Tensor:
+        inner, bias = self._first.unbiased(x, past)
+        return self._second.unbiased(inner, past, bias)[0].add_(x)  # of size 1, so it lacks no bias
 
 
 class _ConvNeXt:
-    def __init__(self, weights: Weights, place: Placement) -> None:
+    def __init__(self, weights: Weights, layout: _Layout, place: Placement) -> None:
         self._kernel = place.put(weights["dwconv.conv.weight"][:, 0].T).contiguous()  # [size, channels]
+        self._input = _Input(None, layout.reserve(len(self._kernel) - 1, self._kernel.shape[1]), place)
         self._bias, self._gamma = place.put(weights["dwconv.conv.bias"]), place.put(weights["gamma"])
         self._norm = place.put(weights["norm.weight"]), place.put(weights["norm.bias"])
         self._up, self._down = (
@@ -123,17 +141,10 @@ class _ConvNeXt:
             Linear.load(place, weights / "pwconv2"),
         )
 
-    def __call__(self, x: Tensor, past: _Past) -> Tensor:
-        size = len(self._kernel)
-        mixed = (_windows(past.extend(self, x, size - 1, size - 1), size) * self._kernel).sum(2) + self._bias
+    def __call__(self, x: Tensor, past: Past) -> Tensor:
+        mixed = (_windows(self._input(x, past), len(self._kernel)) * self._kernel).sum(2) + self._bias
         mixed = functional.layer_norm(mixed, x.shape[-1:], *self._norm, eps=1e-6)
         return torch.addcmul(x, self._down(functional.gelu(self._up(mixed))), self._gamma)
-
-
-def _through(layers: Sequence[_Layer], x: Tensor, past: _Past) -> Tensor:
-    for layer in layers:
-        x = layer(x, past)
-    return x
 
 
 def _fold_layer_scales(weights: Weights, layers: int) -> Weights:
@@ -160,40 +171,38 @@ class Vocoder:
         stack = _fold_layer_scales(weights / "pre_transformer", config.num_hidden_layers)
         self._transformer = Transformer(config, stack, place)
 
+        layout, model = _Layout(), self._transformer
+        self._keys = layout.reserve(len(model.layers), self._window - 1, *model.kv_shape)
         self._layers: list[_Layer] = []
         for index, stride in enumerate(config.upsampling_ratios):
             block = weights / "upsample" / index
-            self._layers += [_Upsampling(block / 0, place, stride), _ConvNeXt(block / 1, place)]
+            self._layers.append(_Upsampling(block / 0, None, layout, place, stride))
+            self._layers.append(_ConvNeXt(block / 1, layout, place))
         decoder, last = weights / "decoder", len(config.upsample_rates)
-        self._layers.append(_Convolution(decoder / 0, place))
+        self._layers.append(_Convolution(decoder / 0, None, layout, place))
         for index, stride in enumerate(config.upsample_rates, start=1):
             block = decoder / index / "block"
-            self._layers += [_Snake(block / 0, place), _Upsampling(block / 1, place, stride)]
-            self._layers += [_ResidualUnit(block / (2 + n), place, 3**n) for n in range(3)]
-        self._layers += [_Snake(decoder / (last + 1), place), _Convolution(decoder / (last + 2), place)]
+            self._layers.append(_Upsampling(block / 1, block / 0, layout, place, stride))
+            self._layers += [_ResidualUnit(block / (2 + n), layout, place, 3**n) for n in range(3)]
+        self._layers.append(_Convolution(decoder / (last + 2), decoder / (last + 1), layout, place))
+        self.state_size = layout.size
+        self.frame_samples: int = math.prod([*config.upsampling_ratios, *config.upsample_rates])
 
-    def __call__(self, codes: Tensor, streams: Sequence[Stream]) -> Tensor:
-        """The next codes [batch, frames, groups] of each stream -> its next samples [batch, samples]."""
-        past = _Past(streams)
-        rows = self._embeddings[codes.to(self.place.device) + self._offsets].mean(2)
-        samples = _through(self._layers, self._attend(rows, past), past)
-        for stream in streams:
-            stream.frames += codes.shape[1]
-        return samples[..., 0].float().clamp_(-1, 1)
+    def __call__(self, codes: Tensor, done: Tensor, past: Past) -> Tensor:
+        """The next codes [batch, frames, groups], after `done` [batch, 1] frames -> [batch, samples]."""
+        x = self._attend(self._embeddings[codes + self._offsets].mean(2), done, self._keys(past))
+        for layer in self._layers:
+            x = layer(x, past)
+        return x[..., 0].float().clamp_(-1, 1)
 
-    def _attend(self, rows: Tensor, past: _Past) -> Tensor:
+    def _attend(self, rows: Tensor, done: Tensor, kept: Tensor) -> Tensor:
         batch, frames, _ = rows.shape
         model, reach, device = self._transformer, self._window - 1, rows.device
-        if past.fresh:
-            kept = rows.new_zeros(batch, len(model.layers), reach, *model.kv_shape)
-        else:
-            kept = past.recall(model)
-        done = torch.tensor([stream.frames for stream in past.streams], device=device)[:, None]
         new = done + torch.arange(frames, device=device)
         keys = (done + torch.arange(-reach, frames, device=device))[:, None]
         visible = (keys >= 0) & (keys <= new[..., None]) & (keys >= new[..., None] - reach)
         cache = ShortCache(batch, list(kept.unbind(1)))
         cache.mask = additive(visible[:, None], rows.dtype)
         rows = model(rows.flatten(0, 1), model.rope(new.flatten()), cache)[0]
-        past.keep(model, torch.stack([kv[:, frames:] for kv in cache.kv], dim=1))
+        kept.copy_(torch.stack([kv[:, frames:] for kv in cache.kv], dim=1))
         return rows.unflatten(0, (batch, frames))
