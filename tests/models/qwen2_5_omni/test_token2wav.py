@@ -1,5 +1,7 @@
 """token2wav alone, beside one whole decode by transformers."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -131,6 +133,27 @@ def test_a_reply_beyond_the_batch_waits_for_the_place_of_one_that_is_aborted(sta
         sound.job.finish("abort")
         sound.run()
         assert len(heard(late)) == 5 * 480
+
+
+def test_a_reply_that_raises_in_a_batch_fails_alone(tiny_omni25, stage, monkeypatch):
+    def break_once(owner, name, call):
+        """After its work: in the batch, and then for the first member alone."""
+        work, calls = getattr(owner, name), itertools.count(1)
+
+        def faulty(given):
+            result = work(given)
+            if next(calls) in (call, call + 1):
+                raise RuntimeError(f"{name} ran out of memory")
+            return result
+
+        monkeypatch.setattr(owner, name, faulty)
+
+    break_once(stage._dit, "_pass", 3)
+    break_once(stage._bigvgan, "forward", 1)
+    first, second, good = (whole_reply(stage, CODES[n : n + 2]) for n in range(3))
+    assert difference(heard(good), reference.decode(tiny_omni25, CODES[2:4])) < ROUNDING
+    assert "_pass ran out" in first.run().sent[-1].message
+    assert "forward ran out" in second.run().sent[-1].message
 
 
 def test_a_dit_in_bfloat16_stays_near(tiny_omni25):

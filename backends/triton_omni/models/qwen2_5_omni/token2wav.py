@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.stage import Job
@@ -70,6 +71,7 @@ class Token2Wav:
 
     def warm_up(self) -> None:
         """Have the libraries choose their kernels for a first chunk."""
+        self._dit.record(self._max_batch_size)
         stream = Stream(self._dit, speaker=0, seed=0)
         stream.begin([torch.zeros(stream.wanted, dtype=torch.long)])
         assert stream.window is not None
@@ -106,9 +108,9 @@ class Token2Wav:
         # Someone waits in silence for a first chunk.
         streams = sorted(self._busy, key=lambda stream: stream.settled > 0)
         if any(stream.mel is not None for stream in streams):
-            self._sound(streams)
+            together_or_alone(self._sound, self._next_sounds(streams), self._fail)
         elif streams:
-            self._flow(streams)
+            together_or_alone(self._flow, self._next_flows(streams), self._fail)
         return bool(streams)
 
     def _begin_chunks(self) -> None:
@@ -124,34 +126,48 @@ class Token2Wav:
                     continue
                 room -= 1
                 reply.job.begin()
-            stream.begin(reply.codes.take(min(reply.codes.end, reply.codes.start + stream.wanted)))
-            self._busy[stream] = reply
+            with reply.job.guard():
+                stream.begin(reply.codes.take(min(reply.codes.end, reply.codes.start + stream.wanted)))
+                self._busy[stream] = reply
 
-    def _flow(self, streams: list[Stream]) -> None:
-        batch, room = {}, self._mel_frames_in_a_call
+    def _next_flows(self, streams: list[Stream]) -> list[Stream]:
+        batch, room = [], self._mel_frames_in_a_call
         for stream in streams:
             if stream.window and stream.window.length <= room:
-                batch[stream] = stream.window
+                batch.append(stream)
                 room -= stream.window.length
-        for stream, velocity in zip(batch, self._dit(list(batch.values())), strict=True):
-            stream.advance(velocity)
+        return batch
 
-    def _sound(self, streams: list[Stream]) -> None:
+    def _flow(self, batch: list[Stream]) -> None:
+        velocities = self._dit([stream.window for stream in batch if stream.window])
+        for stream, velocity in zip(batch, velocities, strict=True):
+            with self._busy[stream].job.guard():
+                stream.advance(velocity)
+
+    def _next_sounds(self, streams: list[Stream]) -> list[Stream]:
         """The first mel that is ready takes those of its length along."""
-        mels = {stream: stream.mel for stream in streams if stream.mel is not None}
-        length = len(next(iter(mels.values())))
-        batch = [stream for stream, mel in mels.items() if len(mel) == length]
-        batch = batch[: max(1, self._mel_frames_in_a_call // length)]
-        sounds = self._bigvgan(torch.stack([mels[stream].T for stream in batch])).view(len(batch), -1)
-        for stream, sound in zip(batch, sounds, strict=True):
-            job = self._busy.pop(stream).job
-            job.emit(Audio(job.id, to_array(stream.cut(sound)), SAMPLE_RATE))
+        lengths = {stream: len(stream.mel) for stream in streams if stream.mel is not None}
+        length = next(iter(lengths.values()))
+        batch = [stream for stream in lengths if lengths[stream] == length]
+        return batch[: max(1, self._mel_frames_in_a_call // length)]
+
+    def _sound(self, batch: list[Stream]) -> None:
+        mels = torch.stack([stream.mel.T for stream in batch if stream.mel is not None])
+        for stream, sound in zip(batch, self._bigvgan(mels).view(len(batch), -1).cpu(), strict=True):
+            with (job := self._busy.pop(stream).job).guard():
+                job.emit(Audio(job.id, to_array(stream.cut(sound)), SAMPLE_RATE))
             if stream.last:
                 job.finish("stop")
 
+    def _fail(self, stream: Stream, error: Exception) -> None:
+        self._busy.pop(stream).job.fail(error)
+
 
 def load(stage: StageConfig) -> Token2Wav:
-    config, weights = open_part("token2wav", fetch(stage.model))
+    return build(stage, *open_part("token2wav", fetch(stage.model)))
+
+
+def build(stage: StageConfig, config: Any, weights: Weights) -> Token2Wav:
     place = Placement.choose(stage, torch.float32)  # as transformers runs it, however it is stored
     token2wav = Token2Wav(
         config.token2wav_config, weights, read_speakers(config), place, stage.max_batch_size or 32

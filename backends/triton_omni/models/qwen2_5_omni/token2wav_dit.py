@@ -6,6 +6,7 @@ batch is just a row of blocks, from windows of any length and at any time of the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn import functional
 
 from triton_omni.engines.decoder.attention import additive
 from triton_omni.engines.decoder.rope import Rope, Rotation
+from triton_omni.engines.graphs import Replay, recorder
 from triton_omni.engines.linear import Linear
 from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
@@ -21,6 +23,7 @@ from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen2_5_omni.checkpoint import Speaker
 
 _GUIDANCE = 0.5
+_MOST_RECORDED = 16  # blocks; the arithmetic of more takes longer than their launches
 
 
 @dataclass
@@ -35,6 +38,15 @@ class Window:
     # For each time, the keys and values of the block before: [layers that look back, 2, block, 2 * inner].
     memory: list[Tensor]
     time: int = 0  # an index of the DiT's times
+
+
+class _Batch(NamedTuple):
+    state: Tensor
+    condition: Tensor
+    memories: Tensor  # [windows, ...], which a pass overwrites
+    integers: (
+        Tensor  # [blocks, 6]: time, start, frames left, block before and after; and a window's kept block
+    )
 
 
 class _Layout(NamedTuple):
@@ -103,6 +115,7 @@ class DiT:
         )
 
         self.place, self.voices = place, len(speakers)
+        self._graphs: dict[int, tuple[_Batch, Replay]] = {}  # by their blocks
         self.block: int = config.block_size  # mel frames
         self.repeats: int = config.repeats  # mel frames for each code
         self.mel_dim: int = config.mel_dim
@@ -142,39 +155,68 @@ class DiT:
         both = torch.stack([codes, 0 * codes], dim=1).to(self.place.device)
         return self._of_code(self._codes[both.flatten()]).unflatten(0, both.shape) + self._speakers[speaker]
 
+    def record(self, most_windows: int) -> None:
+        """On a GPU, a graph for each small number of blocks."""
+        if record := recorder(self.place.device):
+            condition = self.condition(torch.zeros(_MOST_RECORDED * self.block // self.repeats).long(), 0)
+            state = condition.new_zeros(_MOST_RECORDED, self.block, self.mel_dim, dtype=torch.float32)
+            memories = torch.stack(self.no_memory[:1] * min(most_windows, _MOST_RECORDED))
+            largest = state, condition, memories, state.new_zeros(_MOST_RECORDED, 6, dtype=torch.long)
+            for blocks in range(_MOST_RECORDED, 0, -1):
+                batch = _Batch(*(each[:blocks] for each in largest))
+                self._graphs[blocks] = batch, record(partial(self._pass, batch))
+
     def __call__(self, windows: Sequence[Window]) -> Sequence[Tensor]:
         """The velocity of each one's state. Its memory of this time becomes that of its kept block."""
-        sizes = [len(window.state) for window in windows]
-        layout, kept = self._lay_out(windows)
-        state = self.place.put(torch.cat([window.state for window in windows]))
-        x = self._input(state.flatten(0, 1)).view(len(state), 1, self.block, -1)
-        x = x + torch.cat([window.condition for window in windows])
-        memories = torch.stack([window.memory[window.time] for window in windows])
-        unread = iter(memories.unbind(1))
+        sizes, integers = [len(window.state) for window in windows], self._integers(windows)
+        states, conditions = [each.state for each in windows], [each.condition for each in windows]
+        memories = [window.memory[window.time] for window in windows]
+        if sum(sizes) in self._graphs:
+            batch, replay = self._graphs[sum(sizes)]
+            torch.cat(states, out=batch.state)
+            torch.cat(conditions, out=batch.condition)
+            torch.stack(memories, out=batch.memories[: len(windows)])
+            batch.integers.copy_(integers, non_blocking=True)
+            velocity = replay().clone()
+        else:
+            integers = integers.to(self.place.device)
+            batch = _Batch(torch.cat(states), torch.cat(conditions), torch.stack(memories), integers)
+            velocity = self._pass(batch)
+        # A view would keep its neighbours' alive.
+        for window, memory in zip(
+            windows, [each.clone() for each in batch.memories[: len(windows)]], strict=True
+        ):
+            window.memory[window.time] = memory
+        return velocity.split(sizes)
+
+    def _pass(self, batch: _Batch) -> Tensor:
+        layout, kept = self._lay_out(batch.integers), batch.integers[: len(batch.memories), 5]
+        x = self._input(self.place.put(batch.state).flatten(0, 1)).view(len(batch.state), 1, self.block, -1)
+        x, unread = x + batch.condition, iter(batch.memories.unbind(1))
         for layer in self._layers:
             memory = next(unread) if layer.looks[0] else None
             x, own = layer(x, layout, memory)
             if memory is not None:
                 memory.copy_(own[kept])
-        for window, memory in zip(windows, memories, strict=True):
-            window.memory[window.time] = memory.clone()  # a view would keep its neighbours' alive
         scale, shift = self._final[:, layout.times]
         guided, free = self._output(_modulate(x, shift, scale)).unflatten(0, x.shape[:3]).float().unbind(1)
-        return (guided + (guided - free) * _GUIDANCE).split(sizes)
+        return guided + (guided - free) * _GUIDANCE
 
-    def _lay_out(self, windows: Sequence[Window]) -> tuple[_Layout, Tensor]:
-        """Also the index of each window's kept block."""
+    def _integers(self, windows: Sequence[Window]) -> Tensor:
         rows: list[list[int]] = []
-        kept, total = [], sum(len(window.state) for window in windows)
+        total = sum(len(window.state) for window in windows)
         for number, window in enumerate(windows):
-            kept.append(len(rows) + window.kept)
+            first = len(rows)
             for offset in range(0, window.length, self.block):
                 index, left = len(rows), window.length - offset
                 before = index - 1 if offset else total + number
                 after = index + 1 if left > self.block else index
-                rows.append([window.time, window.start + offset, left, before, after])
-        device = self.place.device
-        times, starts, lefts, befores, afters = torch.tensor(rows, device=device).T
+                rows.append([window.time, window.start + offset, left, before, after, 0])
+            rows[number][5] = first + window.kept
+        return torch.tensor(rows)
+
+    def _lay_out(self, integers: Tensor) -> _Layout:
+        (times, starts, lefts, befores, afters, _), device = integers.T, integers.device
         # A block's keys run from the start of the block before it to the end of the one after.
         keys = torch.arange(-self.block, 2 * self.block, device=device)
         visible = (keys >= -starts[:, None]) & (keys < lefts[:, None])
@@ -184,5 +226,4 @@ class DiT:
             for back, ahead in {layer.looks for layer in self._layers}
         }
         positions = starts.repeat_interleave(2)[:, None] + keys[self.block : 2 * self.block]
-        layout = _Layout(times, self._rope(positions.flatten()), befores, afters, masks)
-        return layout, torch.tensor(kept, device=device)
+        return _Layout(times, self._rope(positions.flatten()), befores, afters, masks)
