@@ -1,25 +1,18 @@
 """Qwen3-Omni with random weights: talker and code2wav at their real size, and the thinker cut to fit."""
 
-import json
 import tempfile
 from pathlib import Path
 
 import torch
 from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
+from triton_omni.check.real_size import real_config
 from triton_omni.models.qwen3_omni.tiny import randomise_omni, write_vocabulary
-
-REAL_CONFIG = Path(__file__).with_name("qwen3-omni-30b-a3b.json")
 
 
 def write_real_size(folder: Path) -> None:
-    config = json.loads(REAL_CONFIG.read_text())
+    config = real_config(whole_thinker=False)
     thinker, talker = config["thinker_config"], config["talker_config"]
-    thinker["text_config"] |= {"num_hidden_layers": 2, "num_experts": 8}
-    thinker["audio_config"]["encoder_layers"] = 1
-    thinker["vision_config"] |= {"depth": 1, "deepstack_visual_indexes": []}
-    talker["accept_hidden_layer"] = 1
-
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "model")

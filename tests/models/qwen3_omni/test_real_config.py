@@ -11,7 +11,7 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
     Qwen3OmniMoeVisionEncoder,
 )
 
-from benchmarks.real_size import REAL_CONFIG
+from triton_omni.check.real_size import REAL_CONFIG
 from triton_omni.engines.decoder.paged import PagedCache
 from triton_omni.engines.decoder.step import DecodeStep
 from triton_omni.engines.hub import shards

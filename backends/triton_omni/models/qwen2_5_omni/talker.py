@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.talker import Opening, Talker
+from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen2_5_omni import KINDS
 from triton_omni.models.qwen2_5_omni.checkpoint import fetch_part, open_part, read_speakers
 from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
@@ -51,7 +53,10 @@ class Qwen25Talker(Talker):
 
 
 def load(stage: StageConfig) -> Talker:
-    config, weights = open_part("talker", fetch(stage.model))
+    return build(stage, *open_part("talker", fetch(stage.model)))
+
+
+def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
     voices = [speaker.name for speaker in read_speakers(config)]
     model = TalkerModel(config, weights, Placement.choose(stage, weights["codec_head.weight"].dtype))
     return Qwen25Talker(model, voices, Limits.choose(stage, config.talker_config, model.transformer))

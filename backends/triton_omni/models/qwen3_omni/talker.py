@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.talker import Opening, Talker
+from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni import KINDS
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
@@ -39,6 +41,9 @@ class Qwen3Talker(Talker):
 
 
 def load(stage: StageConfig) -> Talker:
-    config, weights = open_part("talker", fetch(stage.model))
+    return build(stage, *open_part("talker", fetch(stage.model)))
+
+
+def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
     model = TalkerModel(config, weights, Placement.choose(stage, weights["codec_head.weight"].dtype))
     return Qwen3Talker(model, Limits.choose(stage, config.talker_config.text_config, model.transformer))

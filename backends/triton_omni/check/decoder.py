@@ -1,0 +1,92 @@
+"""The native decoder's ways on a GPU against each other, with sampling and with requests that come and go."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from triton_omni.check.bench import MOST_DEPARTURES, Bench, departures, distance
+from triton_omni.check.findings import Comparison, Finding, Skipped
+from triton_omni.engines.decoder.engine import Decoder
+from triton_omni.engines.decoder.experts import StackedExperts
+from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.sequence import Sampling, Sequence
+from triton_omni.engines.graphs import Record
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.thinker.model import LanguageModel
+from triton_omni.models.qwen3_omni.checkpoint import open_part
+from triton_omni.models.qwen3_omni.talker_model import TalkerModel
+
+_REQUESTS = [  # the prompt's length, and how it is sampled
+    (5, Sampling(12)),
+    (290, Sampling(3, temperature=0.9, top_k=50, repetition_penalty=1.3)),
+    (17, Sampling(4, min_tokens=4, temperature=1.0, top_p=0.5)),
+    (1, Sampling(9)),
+    (70, Sampling(7, repetition_penalty=1.1)),
+]
+
+
+def run(bench: Bench) -> Iterator[Finding]:
+    for dtype in bench.dtypes:
+        yield from _experts(Placement(bench.device, getattr(torch, dtype)))
+    if not bench.on_gpu:
+        yield Skipped("graphs and fused kernels", "they need a GPU")
+        return
+    folder = bench.tiny("qwen3_omni.talker")
+    for dtype in bench.dtypes:
+        place = Placement.choose(bench.stage(folder, dtype=dtype), torch.float32)
+        if not place.fused:
+            yield Skipped(f"fused kernels in {dtype}", "they are off, or do not compile here")
+        for part in ("thinker", "talker"):
+            config, weights = open_part(part, folder)
+            made = {}
+            for fused in sorted({False, place.fused}):
+                own = replace(place, fused=fused)
+                model = (
+                    TalkerModel(config, weights, own)
+                    if part == "talker"
+                    else LanguageModel(config.thinker_config.text_config, weights, own, frozenset({7}))
+                )
+                made[fused] = generate(model, record=None)
+                error = departures(zip(made[fused], generate(model, lambda step: step), strict=True))
+                yield Comparison(
+                    f"{'fused' if fused else 'plain'} {part} in {dtype}, graphs against eager", error, 0
+                )
+            if place.fused:
+                error = departures(zip(made[True], made[False], strict=True))
+                yield Comparison(f"{part} in {dtype}, fused against plain", error, MOST_DEPARTURES[dtype])
+
+
+def generate(model: TalkerModel | LanguageModel, record: Record | None) -> list[list[int]]:
+    decoder = Decoder[Sequence](model.transformer, model, Limits(4, 300, 900, 200), fed=True, record=record)
+    random, place, hidden = (
+        torch.Generator().manual_seed(0),
+        model.transformer.place,
+        model.transformer.hidden,
+    )
+    made: dict[Sequence, list[int]] = {}
+    for seed, (length, sampling) in enumerate(_REQUESTS):
+        made[
+            sequence := Sequence(place.put(torch.randn(length, hidden, generator=random)), sampling, seed)
+        ] = []
+        decoder.add(sequence)
+    while decoder.admit() or decoder.running:
+        for sequence in decoder.running:
+            sequence.fed_row = place.put(torch.randn(hidden, generator=random))
+        for progress in decoder.step():
+            if progress.sequence.error:
+                raise progress.sequence.error
+            made[progress.sequence] += progress.tokens
+    return list(made.values())
+
+
+def _experts(place: Placement) -> Iterator[Finding]:
+    random = torch.Generator().manual_seed(0)
+    gate_up, down, x = (torch.randn(*s, generator=random) / 4 for s in ((8, 32, 64), (8, 64, 16), (5, 64)))
+    chosen = torch.rand(5, 8, generator=random).topk(3).indices
+    gate, up = torch.einsum("tpnk,tk->tpn", gate_up[chosen], x).chunk(2, dim=-1)
+    expected = torch.einsum("tpnk,tpk->tpn", down[chosen], gate * gate.sigmoid() * up)
+    experts, bound = StackedExperts(gate_up, down, place), 1e-5 if place.dtype == torch.float32 else 0.02
+    for way in (experts.grouped, experts.gathered, experts.dense):
+        error = distance(way(place.put(x), chosen.to(place.device)), expected)
+        yield Comparison(f"experts in {place.dtype_name}, {way.__name__}", error, bound)

@@ -1,0 +1,86 @@
+"""The time for a frame of Qwen3-Omni's talker and code predictor, beside transformers' and the floor."""
+
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_omni.check.alone import Jobs
+from triton_omni.check.bench import Bench
+from triton_omni.check.findings import Finding, Table
+from triton_omni.check.real_size import choose_experts, random_omni, real_config, speak, weights_of
+from triton_omni.engines.stage import Stage
+from triton_omni.models.qwen3_omni import talker
+
+USERS = (1, 8, 32)
+
+
+def run(bench: Bench) -> Iterator[Finding]:
+    model = random_omni(real_config(whole_thinker=False), bench.device)
+    frames = 100 if bench.on_gpu else 6
+    kernel = choose_experts(model.talker, lambda: _plain_seconds(bench, model, 4))
+    plain = _plain_seconds(bench, model, min(frames, 16))
+    config = bench.stage(bench.folder, max_batch_size=max(USERS), max_model_len=4096)
+    stage = talker.build(config, model.config, weights_of(model.talker))
+    rows = [["users", "ms", "floor, ms", "times the floor", "frames/s", "times transformers"]]
+    for users in USERS:
+        ours, floor = (
+            seconds(bench, stage, model.config, users, frames),
+            _bytes(model, users) / bench.bandwidth,
+        )
+        figures = 1e3 * ours, 1e3 * floor, ours / floor, users / ours, users * plain / ours
+        rows.append(
+            [str(users), *(f"{f:.{digits}f}" for f, digits in zip(figures, (2, 2, 2, 0, 1), strict=True))]
+        )
+    title = (
+        f"A frame of the talker. transformers takes {1e3 * plain:.1f} ms for one user at a time, with "
+        f"{kernel} experts.\nThe floor is the weights read at the {bench.bandwidth / 1e9:.0f} GB/s of a copy."
+    )
+    yield Table(title, rows)
+
+
+def _ids(config: Any) -> Tensor:
+    start = config.im_start_token_id
+    turn = [start, config.user_token_id, *range(30), config.im_end_token_id]
+    return torch.tensor([*turn, start, config.assistant_token_id, 0])
+
+
+def seconds(bench: Bench, stage: Stage, config: Any, users: int, frames: int) -> float:
+    """Of a whole step of the stage, with the host's work and the default sampling: the median."""
+    ids, hidden = _ids(config), config.talker_config.thinker_hidden_size
+    prompt = {"prompt.ids": ids, "prompt.positions": torch.arange(len(ids))[:, None].expand(-1, 3)}
+    sizes = {"markers": 3, "prompt.embed": len(ids), "prompt.media": 0, "reply.embed": frames}
+    inputs = [
+        prompt | {name: torch.randn(n, hidden).bfloat16() for name, n in sizes.items()} for _ in range(users)
+    ]
+    jobs, times = Jobs(stage, inputs, max_tokens=frames, ignore_eos=True), []
+    jobs.step_until(users)
+    for frame in range(2, frames):
+        jobs.step_until(frame * users)
+        times.append(bench.now())
+    jobs.finish()
+    return statistics.median(after - before for before, after in pairwise(times))
+
+
+def _plain_seconds(bench: Bench, model: Any, frames: int) -> float:
+    times: list[float] = []
+    with model.talker.model.register_forward_hook(lambda *_: times.append(bench.now())):
+        speak(model, _ids(model.config), 2, frames)
+    return statistics.median(after - before for before, after in pairwise(times[1:]))
+
+
+def _bytes(model: Any, users: int) -> float:
+    """Of the weights that a frame reads. Users are taken to choose their experts evenly and apart."""
+    config, total = model.config.talker_config, 0.0
+    unchosen = (1 - config.text_config.num_experts_per_tok / config.text_config.num_experts) ** users
+    for name, weight in model.talker.named_parameters():
+        if name.startswith("code_predictor.model.layers"):
+            total += weight.nbytes * (config.num_code_groups - 1)
+        elif ".experts." in name:
+            total += weight.nbytes * (1 - unchosen)
+        elif "embedding" not in name and "projection" not in name:
+            total += weight.nbytes
+    return total

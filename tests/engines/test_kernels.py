@@ -1,0 +1,155 @@
+"""Each fused kernel beside the torch that it stands in for, at the real models' sizes and at awkward ones."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from triton_omni.check.bench import distance
+from triton_omni.engines import kernels
+from triton_omni.engines.decoder.attention import InPlace, attention
+from triton_omni.engines.decoder.experts import MixtureOfExperts
+from triton_omni.engines.decoder.rope import Rotation
+from triton_omni.engines.decoder.sampling import Filters, sample
+from triton_omni.engines.linear import Linear, Norm
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.weights import Weights
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+PLAIN = Placement(DEVICE, torch.float32)
+pytestmark = pytest.mark.skipif(
+    not GPU and not os.getenv("TRITON_INTERPRET"),
+    reason="needs an NVIDIA GPU, or OpenAI Triton's interpreter",
+)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16][: 1 + GPU], ids=str)
+def fused(request):
+    torch.manual_seed(0)
+    return Placement(DEVICE, request.param, fused=True)
+
+
+def noise(*shape, scale=1.0):
+    """Values that both dtypes hold exactly."""
+    return (torch.randn(*shape, device=DEVICE) * scale).bfloat16().float()
+
+
+def assert_near(ours, expected):
+    assert distance(ours, expected) < (1e-5 if ours.dtype == torch.float32 else 0.01)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 19])
+@pytest.mark.parametrize(("outputs", "inputs"), [(38, 50), (1024, 3072)][: 1 + GPU])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated):
+    weight, bias = noise(outputs * (1 + gated), inputs, scale=inputs**-0.5), noise(outputs * (1 + gated))
+    x, gains, residual = noise(rows, inputs, scale=3), noise(inputs), noise(rows, outputs)
+    ours, expected = (
+        Linear(weight, bias, on).between(on.put(x), Norm(on.put(gains), 0.1), on.put(residual), gated)
+        for on in (fused, PLAIN)
+    )
+    assert_near(ours, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize(
+    ("count", "top_k", "hidden", "inner", "shared"),
+    [(6, 2, 40, 24, 0), (12, 3, 40, 24, 32), (128, 6, 1024, 384, 768)][: 2 + GPU],
+)
+def test_experts(fused, tokens, count, top_k, hidden, inner, shared):
+    tensors = {
+        "gate.weight": torch.eye(count, hidden),
+        "experts.gate_up_proj": noise(count, 2 * inner, hidden, scale=hidden**-0.5),
+        "experts.down_proj": noise(count, hidden, inner, scale=4 * inner**-0.5),
+    }
+    if shared:
+        tensors["shared_expert_gate.weight"] = noise(1, hidden, scale=hidden**-0.5).cpu()
+        for name, shape in (("gate", (shared, hidden)), ("up", (shared, hidden)), ("down", (hidden, shared))):
+            tensors[f"shared_expert.{name}_proj.weight"] = noise(*shape, scale=shape[1] ** -0.5)
+    config = SimpleNamespace(num_experts=count, num_experts_per_tok=top_k, norm_topk_prob=bool(shared))
+    x = noise(tokens, hidden)
+    x[:, :count] = (
+        torch.rand(tokens, count).argsort() * (2 / 2 ** (count - 1).bit_length()) - 1
+    )  # no near ties
+    ours, expected = (
+        MixtureOfExperts(config, Weights(tensors), on)(on.put(x), Norm(on.put(torch.ones(hidden)), 1e-6))
+        for on in (fused, PLAIN)
+    )
+    assert_near(ours, expected)
+
+
+def test_nan_chooses_experts_and_tokens_that_exist(fused):
+    scores, ones = fused.put(torch.full((1, 6), torch.nan)), torch.ones(1, 1, device=DEVICE)
+    assert kernels.route(scores, 6, 2, 0, True)[1].tolist() == [[0, 1]]
+    assert 0 <= kernels.sample(scores, ones, 3 * ones.long(), ones / 2, ones / 2) < 6
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 4, 128, True)])
+@pytest.mark.parametrize(
+    ("lengths", "related"),
+    [
+        ([0, 15], False),
+        ([700, 0, 16, 63, 64], False),
+        ([3000][:GPU] or [40], False),
+        ([30, 31, 32, 33], True),
+    ],
+)
+def test_attention_over_pages(fused, heads, kv_heads, dim, normed, lengths, related):
+    rows, width = len(lengths), max(lengths) // 16 + 1
+    cache, qkv = noise(rows * width, 16, 2 * kv_heads, dim), noise(rows, heads + 2 * kv_heads, dim)
+    tables = torch.randperm(rows * width, device=DEVICE).view(rows, width)
+    tables = tables[:1].expand(rows, -1) if related else tables
+    gains, cos, sin = (
+        noise(heads + kv_heads, dim),
+        noise(rows, 1, dim, scale=0.7),
+        noise(rows, 1, dim, scale=0.7),
+    )
+    pages, past = fused.put(cache).clone(), torch.tensor(lengths, device=DEVICE)
+    norm, rotation = (
+        Norm(fused.put(gains), 1e-6) if normed else None,
+        Rotation(fused.put(cos), fused.put(sin)),
+    )
+    ours = InPlace([pages], tables, past, related)(0, fused.put(qkv), norm, rotation)
+
+    qk, values = qkv.split([heads + kv_heads, kv_heads], 1)
+    queries, keys = (
+        Rotation(cos, sin).apply(Norm(gains, 1e-6)(qk) if normed else qk).split([heads, kv_heads], 1)
+    )
+    cache[tables[range(rows), past // 16], past % 16] = torch.cat([keys, values], dim=1)
+    contexts = [
+        cache[table].flatten(0, 1)[None, : length + 1] for table, length in zip(tables, lengths, strict=True)
+    ]
+    assert_near(
+        ours, torch.cat([attention(q[None], kv, None) for q, kv in zip(queries, contexts, strict=True)])
+    )
+    assert_near(pages, cache)
+
+
+@pytest.mark.parametrize("size", [100, 3072, 8448][: 1 + 2 * GPU])
+def test_sampling(fused, size):
+    settings = [
+        (0, 5, 1),
+        (1, size, 1),
+        (0.7, 5, 1),
+        (1.3, size, 0.6),
+        (0.9, 50, 0.8),
+        (1, 1, 1),
+        (1, 9, 1e-9),
+    ]
+    settings *= 100 if GPU else 4
+    temperature, top_k, top_p = torch.tensor(settings, device=DEVICE).split(1, dim=1)
+    logits = fused.put(3 * torch.randn(len(settings), size))
+    logits[:, -20:] = -torch.inf
+    uniform, filters = torch.rand_like(top_p), Filters(temperature, top_k.long(), top_p, None)
+    ours, expected = (sample(logits, filters._replace(fused=each), uniform) for each in (True, False))
+    assert (ours != expected).sum() <= len(settings) // 200  # sums in another order can move a boundary
+
+
+@pytest.mark.parametrize("before", [0, 6])
+def test_snake(fused, before):
+    x, tail, (bias, frequency, gain) = noise(3, 50, 96), noise(3, 9, 96)[:, :before], noise(3, 96)
+    expected = torch.cat([tail, x + bias + gain * (frequency * (x + bias)).sin() ** 2], dim=1)
+    tail = fused.put(torch.cat([tail, tail], dim=1))[:, :before] if before else None
+    assert_near(kernels.snake(*map(fused.put, (x, bias, frequency, gain)), tail), expected)
