@@ -32,7 +32,8 @@ class Planner:
         self._kinds = {name: catalog[stage.kind] for name, stage in pipeline.stages.items()}
         self.givers = {m: name for m in MODALITIES for name in givers_of(m, pipeline, catalog)}
         # Flat keys are the thinker's. A pipeline that writes no text has them for its last stage.
-        self._main = self.givers.get("text", list(self._stages)[-1])
+        sources = {stage.source for stage in self._stages.values()}
+        self._main = self.givers.get("text", [name for name in self._stages if name not in sources][-1])
         taken = {name for kind in self._kinds.values() if not kind.open_ended for name in kind.inputs}
         self.inputs = {
             name: kind.inputs - (taken - {"text"}) if kind.open_ended else kind.inputs

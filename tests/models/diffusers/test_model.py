@@ -1,6 +1,8 @@
 """The `diffusers` stage in this process."""
 
 import inspect
+import json
+import shutil
 from types import SimpleNamespace
 
 import diffusers
@@ -166,3 +168,18 @@ def test_warm_up_has_one_frame_or_two_with_audio(tmp_path, declared, frames):
         .params.num_frames
         == frames
     )
+
+
+def test_a_pipelines_own_code_runs_only_if_it_is_trusted(tiny_drawers, tmp_path):
+    folder, witness = shutil.copytree(tiny_drawers / "diffusers", tmp_path / "own"), tmp_path / "ran"
+    (folder / "unet/own.py").write_text(
+        f"import diffusers\nopen({str(witness)!r}, 'w').close()\n"
+        "class Own(diffusers.UNet2DConditionModel): pass\n"
+    )
+    index = folder / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"unet": ["own", "Own"]}))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        load(KIND, folder)
+    assert not witness.exists()
+    picture(draw(load(KIND, folder, trust_remote_code=True)))
+    assert witness.exists()

@@ -43,7 +43,9 @@ def stored_dtype(folder: Path, on_gpu: bool) -> torch.dtype:
         return _DTYPES.get(largest.get_dtype(), torch.bfloat16 if large else torch.float32)
 
 
-def load_pipeline(folder: Path, dtype: torch.dtype, class_name: str | None, without: Sequence[str]) -> Any:
+def load_pipeline(
+    folder: Path, dtype: torch.dtype, class_name: str | None, without: Sequence[str], trusted: bool
+) -> Any:
     diffusers.utils.logging.set_verbosity_error()  # its warnings quote prompts
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
@@ -53,7 +55,7 @@ def load_pipeline(folder: Path, dtype: torch.dtype, class_name: str | None, with
     if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
         raise SetupError(f"Diffusers {diffusers.__version__} has no pipeline {name!r}")
     given = dict.fromkeys(without) | _still_processor(folder, index)
-    return kind.from_pretrained(folder, dtype=dtype, **given)
+    return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, **given)
 
 
 def _still_processor(folder: Path, index: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Source:
     stage: StageConfig
     class_name: str | None = None
     without: tuple[str, ...] = ()  # components that are not loaded
+    trusted: bool = False  # its folder's own code may run
 
 
 class Parts:
@@ -50,7 +51,9 @@ class Parts:
             self._followers = Followers(source, options.shards or 1)  # they load while this one does
             group = self._followers.group
 
-        self.pipeline = load_pipeline(folder, self.place.dtype, source.class_name, source.without)
+        self.pipeline = load_pipeline(
+            folder, self.place.dtype, source.class_name, source.without, source.trusted
+        )
         self.adapters = Adapters(self.pipeline, options.loras)
         modules = {name: part for name, part in self.pipeline.components.items() if isinstance(part, Module)}
         self.denoisers = {name: module for name, module in modules.items() if is_denoiser(name)}

@@ -20,6 +20,7 @@ class PipelineOptions(DiffusionOptions, frozen=True):
     """What is left at `None` is found from the pipeline."""
 
     pipeline_class: str | None = None
+    trust_remote_code: bool = False
     max_images: Annotated[int, Meta(ge=0, le=64)] | None = None
     color_format: Literal["RGB", "RGBA", "L"] = "RGB"
     audio_input: Literal["none", "waveform", "latents"] | None = None

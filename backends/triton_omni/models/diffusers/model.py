@@ -210,7 +210,9 @@ def fetch(model: str) -> Path:
 
 def load(stage: StageConfig) -> Diffusion:
     options = msgspec.convert(stage.options, PipelineOptions)
-    parts = Parts(Source(str(fetch(stage.model)), stage, options.pipeline_class))
+    parts = Parts(
+        Source(str(fetch(stage.model)), stage, options.pipeline_class, trusted=options.trust_remote_code)
+    )
     return Diffusion(parts, PipelineModel(parts, options, stage.limits), PipelineParams, stage.defaults)
 
 
