@@ -10,7 +10,7 @@ def test_it_passes_and_says_what_it_skipped(capsys):
     assert main(QUICK) == 0
     printed = capsys.readouterr().out
     assert "ok      experts in float32, dense" in printed
-    assert "skipped graphs and fused kernels: they need a GPU" in printed
+    assert "skipped graphs: they need a GPU" in printed
 
 
 @pytest.mark.parametrize(

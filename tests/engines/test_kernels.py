@@ -1,13 +1,13 @@
 """Each fused kernel beside the torch that it stands in for, at the real models' sizes and at awkward ones."""
 
 import os
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from triton_omni.check.bench import distance
-from triton_omni.engines import kernels
 from triton_omni.engines.decoder.attention import InPlace, attention
 from triton_omni.engines.decoder.experts import MixtureOfExperts
 from triton_omni.engines.decoder.rope import Rotation
@@ -19,16 +19,15 @@ from triton_omni.engines.weights import Weights
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 PLAIN = Placement(DEVICE, torch.float32)
-pytestmark = pytest.mark.skipif(
-    not GPU and not os.getenv("TRITON_INTERPRET"),
-    reason="needs an NVIDIA GPU, or OpenAI Triton's interpreter",
-)
+INTERPRETED = bool(os.getenv("TRITON_INTERPRET"))  # a GPU's kernels, slowly on a CPU
+LARGE = not INTERPRETED
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16][: 1 + GPU], ids=str)
 def fused(request):
     torch.manual_seed(0)
-    return Placement(DEVICE, request.param, fused=True)
+    kernels = import_module(f"triton_omni.engines.kernels.{'gpu' if GPU or INTERPRETED else 'cpu'}")
+    return Placement(DEVICE, request.param, kernels=kernels)
 
 
 def noise(*shape, scale=1.0):
@@ -40,14 +39,17 @@ def assert_near(ours, expected):
     assert distance(ours, expected) < (1e-5 if ours.dtype == torch.float32 else 0.01)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 5, 19])
-@pytest.mark.parametrize(("outputs", "inputs"), [(38, 50), (1024, 3072)][: 1 + GPU])
+@pytest.mark.parametrize("rows", [1, 2, 5, 19, 75])
+@pytest.mark.parametrize(("outputs", "inputs"), [(38, 50), (1, 7), (129, 33), (1024, 3072)][: 3 + LARGE])
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated):
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated, stored):
     weight, bias = noise(outputs * (1 + gated), inputs, scale=inputs**-0.5), noise(outputs * (1 + gated))
     x, gains, residual = noise(rows, inputs, scale=3), noise(inputs), noise(rows, outputs)
     ours, expected = (
-        Linear(weight, bias, on).between(on.put(x), Norm(on.put(gains), 0.1), on.put(residual), gated)
+        Linear(weight.to(stored), bias, on).between(
+            on.put(x), Norm(on.put(gains), 0.1), on.put(residual), gated
+        )
         for on in (fused, PLAIN)
     )
     assert_near(ours, expected)
@@ -56,7 +58,7 @@ def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated):
 @pytest.mark.parametrize("tokens", [1, 3, 40])
 @pytest.mark.parametrize(
     ("count", "top_k", "hidden", "inner", "shared"),
-    [(6, 2, 40, 24, 0), (12, 3, 40, 24, 32), (128, 6, 1024, 384, 768)][: 2 + GPU],
+    [(6, 2, 40, 24, 0), (12, 3, 40, 24, 32), (128, 6, 1024, 384, 768)][: 2 + LARGE],
 )
 def test_experts(fused, tokens, count, top_k, hidden, inner, shared):
     tensors = {
@@ -82,17 +84,19 @@ def test_experts(fused, tokens, count, top_k, hidden, inner, shared):
 
 def test_nan_chooses_experts_and_tokens_that_exist(fused):
     scores, ones = fused.put(torch.full((1, 6), torch.nan)), torch.ones(1, 1, device=DEVICE)
-    assert kernels.route(scores, 6, 2, 0, True)[1].tolist() == [[0, 1]]
-    assert 0 <= kernels.sample(scores, ones, 3 * ones.long(), ones / 2, ones / 2) < 6
+    assert fused.kernels.route(scores, 6, 2, 0, True)[1].tolist() == [[0, 1]]
+    assert 0 <= fused.kernels.sample(scores, ones, 3 * ones.long(), ones / 2, ones / 2) < 6
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (32, 4, 128, True)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(6, 2, 24, False), (9, 3, 64, False), (32, 4, 128, True)]
+)
 @pytest.mark.parametrize(
     ("lengths", "related"),
     [
         ([0, 15], False),
         ([700, 0, 16, 63, 64], False),
-        ([3000][:GPU] or [40], False),
+        ([3000][:LARGE] or [40], False),
         ([30, 31, 32, 33], True),
     ],
 )
@@ -111,7 +115,7 @@ def test_attention_over_pages(fused, heads, kv_heads, dim, normed, lengths, rela
         Norm(fused.put(gains), 1e-6) if normed else None,
         Rotation(fused.put(cos), fused.put(sin)),
     )
-    ours = InPlace([pages], tables, past, related)(0, fused.put(qkv), norm, rotation)
+    ours = InPlace(fused.kernels, [pages], tables, past, related)(0, fused.put(qkv), norm, rotation)
 
     qk, values = qkv.split([heads + kv_heads, kv_heads], 1)
     queries, keys = (
@@ -127,7 +131,7 @@ def test_attention_over_pages(fused, heads, kv_heads, dim, normed, lengths, rela
     assert_near(pages, cache)
 
 
-@pytest.mark.parametrize("size", [100, 3072, 8448][: 1 + 2 * GPU])
+@pytest.mark.parametrize("size", [100, 3072, 8448][: 1 + 2 * LARGE])
 def test_sampling(fused, size):
     settings = [
         (0, 5, 1),
@@ -138,12 +142,14 @@ def test_sampling(fused, size):
         (1, 1, 1),
         (1, 9, 1e-9),
     ]
-    settings *= 100 if GPU else 4
+    settings *= 100 if LARGE else 4
     temperature, top_k, top_p = torch.tensor(settings, device=DEVICE).split(1, dim=1)
     logits = fused.put(3 * torch.randn(len(settings), size))
     logits[:, -20:] = -torch.inf
     uniform, filters = torch.rand_like(top_p), Filters(temperature, top_k.long(), top_p, None)
-    ours, expected = (sample(logits, filters._replace(fused=each), uniform) for each in (True, False))
+    ours, expected = (
+        sample(logits, filters._replace(kernels=each), uniform) for each in (fused.kernels, None)
+    )
     assert (ours != expected).sum() <= len(settings) // 200  # sums in another order can move a boundary
 
 
@@ -152,4 +158,13 @@ def test_snake(fused, before):
     x, tail, (bias, frequency, gain) = noise(3, 50, 96), noise(3, 9, 96)[:, :before], noise(3, 96)
     expected = torch.cat([tail, x + bias + gain * (frequency * (x + bias)).sin() ** 2], dim=1)
     tail = fused.put(torch.cat([tail, tail], dim=1))[:, :before] if before else None
-    assert_near(kernels.snake(*map(fused.put, (x, bias, frequency, gain)), tail), expected)
+    assert_near(fused.kernels.snake(*map(fused.put, (x, bias, frequency, gain)), tail), expected)
+
+
+@pytest.mark.parametrize(("size", "dilation"), [(1, 1), (2, 1), (7, 9)])
+def test_a_convolution_reads_its_windows_in_place(fused, size, dilation):
+    kernel, bias, x = noise(20, 12, size, scale=0.2), noise(20), noise(3, 140, 12)
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = torch.conv1d(x.mT, kernel, bias, dilation=dilation).mT.contiguous()
+    layer = Linear(kernel.mT.flatten(1), bias, fused)
+    assert_near(layer.convolve(fused.put(x), size, dilation, fused.put(expected)), 2 * expected)

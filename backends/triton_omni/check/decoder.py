@@ -1,4 +1,4 @@
-"""The native decoder's ways on a GPU against each other, with sampling and with requests that come and go."""
+"""The native decoder's ways against each other, with sampling and with requests that come and go."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,30 +30,28 @@ def run(bench: Bench) -> Iterator[Finding]:
     for dtype in bench.dtypes:
         yield from _experts(Placement(bench.device, getattr(torch, dtype)))
     if not bench.on_gpu:
-        yield Skipped("graphs and fused kernels", "they need a GPU")
-        return
+        yield Skipped("graphs", "they need a GPU")
     folder = bench.tiny("qwen3_omni.talker")
     for dtype in bench.dtypes:
-        place = Placement.choose(bench.stage(folder, dtype=dtype), torch.float32)
-        if not place.fused:
+        place = Placement.fused(bench.stage(folder, dtype=dtype), torch.float32)
+        if not place.kernels:
             yield Skipped(f"fused kernels in {dtype}", "they are off, or do not compile here")
+        ways = {"plain": replace(place, kernels=None)} | ({"fused": place} if place.kernels else {})
         for part in ("thinker", "talker"):
             config, weights = open_part(part, folder)
             made = {}
-            for fused in sorted({False, place.fused}):
-                own = replace(place, fused=fused)
+            for way, own in ways.items():
                 model = (
                     TalkerModel(config, weights, own)
                     if part == "talker"
                     else LanguageModel(config.thinker_config.text_config, weights, own, frozenset({7}))
                 )
-                made[fused] = generate(model, record=None)
-                error = departures(zip(made[fused], generate(model, lambda step: step), strict=True))
-                yield Comparison(
-                    f"{'fused' if fused else 'plain'} {part} in {dtype}, graphs against eager", error, 0
-                )
-            if place.fused:
-                error = departures(zip(made[True], made[False], strict=True))
+                made[way] = generate(model, record=None)
+                if bench.on_gpu:
+                    error = departures(zip(made[way], generate(model, lambda step: step), strict=True))
+                    yield Comparison(f"{way} {part} in {dtype}, graphs against eager", error, 0)
+            if place.kernels:
+                error = departures(zip(made["fused"], made["plain"], strict=True))
                 yield Comparison(f"{part} in {dtype}, fused against plain", error, MOST_DEPARTURES[dtype])
 
 

@@ -1,4 +1,4 @@
-"""Matrix products, with the fastest library kernel for their placement."""
+"""Matrix products, with the fastest kernel for their placement."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines import kernels
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
@@ -29,8 +28,11 @@ class Norm(NamedTuple):
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, place: Placement) -> None:
         self.outputs = weight.shape[0]
-        self._prepacked = place.prepacked
-        self._fused = place.fused and weight.shape[1] <= _MOST_FUSED_INPUTS
+        self._kernels, self._prepacked = place.kernels, place.prepacked
+        self._matrix = place.kernels.Matrix(weight, bias) if place.in_panels else None
+        if self._matrix:
+            return
+        self._fused = place.kernels and weight.shape[1] <= _MOST_FUSED_INPUTS
         self._bias = None if bias is None else place.put(bias)
         self._weight = place.put(weight).contiguous()  # [outputs, inputs]
         if place.prepacked:
@@ -44,6 +46,8 @@ class Linear:
         return cls(torch.cat([part["weight"] for part in parts]), bias, place)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._matrix:
+            return self._kernels.product(x, self._matrix)
         if self._prepacked:
             return torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
         return functional.linear(x, self._weight, self._bias)
@@ -52,11 +56,25 @@ class Linear:
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, gated: bool = False
     ) -> Tensor:
         """x [rows, inputs], with what comes before and after the product."""
+        if self._matrix:
+            return self._kernels.product(x, self._matrix, norm, residual, gated)
         if self._fused and len(x) <= _MOST_FUSED_ROWS:
-            return kernels.product(x, self._weight, self._bias, norm, residual, gated)
+            return self._kernels.product(x, self._weight, self._bias, norm, residual, gated)
         y = self(norm(x) if norm else x)
         y = swiglu(y) if gated else y
         return y if residual is None else y.add_(residual)
+
+    def convolve(self, x: Tensor, size: int, dilation: int = 1, residual: Tensor | None = None) -> Tensor:
+        """Of each window of x [batch, time, channels]."""
+        if self._matrix:
+            return self._kernels.convolve(x, self._matrix, size, dilation, residual)
+        y = self(windows(x, size, dilation).contiguous().flatten(2))
+        return y if residual is None else y.add_(residual)
+
+
+def windows(x: Tensor, size: int, dilation: int = 1) -> Tensor:
+    """[batch, time, size, channels], as a view."""
+    return x.unfold(1, (size - 1) * dilation + 1, 1)[..., ::dilation].transpose(2, 3)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -1,14 +1,12 @@
 """Where a model's weights live, and in which dtype."""
 
-import logging
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from triton_omni.engines.kernels import kernels_for
 from triton_omni.protocol.kinds import StageConfig
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Placement:
     dtype: torch.dtype
     # oneDNN's kernels on weights that are laid out for them once. Without it, a CPU runs a GPU's code.
     prepacked: bool = False
-    fused: bool = False  # by `engines.kernels`
+    kernels: Any = None  # `engines.kernels.gpu` or `.cpu`, which go before those
 
     @classmethod
     def choose(cls, config: StageConfig, stored: torch.dtype) -> "Placement":
@@ -29,7 +27,21 @@ class Placement:
             dtype = stored
         else:
             dtype = torch.float32
-        return cls(device, dtype, device.type == "cpu" and _onednn_takes(dtype), _kernels_compile(device))
+        return cls(device, dtype, device.type == "cpu" and _onednn_takes(dtype))
+
+    @classmethod
+    def fused(cls, config: StageConfig, stored: torch.dtype, few_rows: bool = True) -> "Placement":
+        """A CPU's kernels add in float32. That beats its bfloat16 where a step has few rows."""
+        place, kernels = cls.choose(config, stored), kernels_for(torch.device(config.device))
+        if place.device.type == "cpu" and kernels and few_rows and config.dtype == "auto":
+            place = replace(place, dtype=torch.float32)
+        usable = place.device.type != "cpu" or place.dtype == torch.float32
+        return replace(place, kernels=kernels if usable else None)
+
+    @property
+    def in_panels(self) -> bool:
+        """Matrices are laid out for the CPU's kernels, which take any number of rows."""
+        return hasattr(self.kernels, "Matrix")
 
     @property
     def dtype_name(self) -> str:
@@ -37,26 +49,6 @@ class Placement:
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
-
-
-def _kernels_compile(device: torch.device) -> bool:
-    """They need compute capability 8, and OpenAI's Triton, which needs a C compiler and Python's headers."""
-    if (
-        device.type != "cuda"
-        or os.getenv("TRITON_OMNI_PLAIN")
-        or torch.cuda.get_device_capability(device)[0] < 8
-    ):
-        return False
-    try:
-        from triton_omni.engines.kernels import product
-
-        product(ones := torch.ones(1, 16, device=device), ones)
-    except Exception as error:
-        log.warning(
-            "fused kernels do not compile, so steps are slower; install gcc and python3-dev: %r", error
-        )
-        return False
-    return True
 
 
 def _cpu_multiplies_bfloat16() -> bool:

@@ -1,13 +1,12 @@
 """Attention over keys and values that are side by side, or by a fused kernel over their pages."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines import kernels
 from triton_omni.engines.decoder.rope import Rotation
 from triton_omni.engines.linear import Norm
 
@@ -19,13 +18,16 @@ Attend = Callable[[int, Tensor, Tensor], Tensor]
 class InPlace(NamedTuple):
     """Takes a layer's projections as they come, and reads each row's pages where they lie."""
 
+    kernels: Any
     pages: Sequence[Tensor]  # for each layer, [pages, page, 2 * kv_heads, dim]
     tables: Tensor  # [rows, pages]
     past: Tensor  # [rows]: the tokens before each
     related: bool = False  # some rows are of one sequence
 
     def __call__(self, layer: int, qkv: Tensor, norm: Norm | None, rotation: Rotation) -> Tensor:
-        return kernels.attend(qkv, norm, rotation, self.pages[layer], self.tables, self.past, self.related)
+        return self.kernels.attend(
+            qkv, norm, rotation, self.pages[layer], self.tables, self.past, self.related
+        )
 
 
 def attention(queries: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:

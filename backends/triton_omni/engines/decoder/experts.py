@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines import kernels
 from triton_omni.engines.linear import Linear, Norm, swiglu
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
 MAX_DECODE_BATCH = 256
-_MOST_FUSED = 16  # tokens; the fused kernels read an expert once for each token that chose it
+_MOST_FUSED = 16  # tokens; a GPU's fused kernels read an expert once for each token that chose it
 
 
 class MixtureOfExperts:
@@ -23,7 +22,7 @@ class MixtureOfExperts:
         self._top_k = config.num_experts_per_tok
         self._normalise = config.norm_topk_prob
         self._count = config.num_experts
-        self._fused = place.fused
+        self._kernels, self._in_panels = place.kernels, place.in_panels
         gates = [weights / "gate"]
         gate_up, down = _stacked(weights / "experts", self._count)
         if "shared_expert_gate.weight" in weights:
@@ -32,15 +31,21 @@ class MixtureOfExperts:
             gate_up, down = torch.cat([gate_up, pieces[0]]), torch.cat([down, pieces[1]])
         self._shared = torch.arange(self._count, len(down), device=place.device)
         self._router = Linear.load(place, *gates)
-        self._experts = (PackedExperts if place.prepacked else StackedExperts)(gate_up, down, place)
+        if place.in_panels:
+            self._matrices = place.kernels.Matrix(gate_up), place.kernels.Matrix(down)
+        elif place.prepacked:
+            self._experts: PackedExperts | StackedExperts = PackedExperts(gate_up, down, place)
+        else:
+            self._experts = stacked = StackedExperts(gate_up, down, place)
+            self._matrices = stacked.gate_up.mT, stacked.down.mT
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         """`x` [tokens, hidden] plus what the experts make of its norm."""
-        if self._fused:
+        if kernels := self._kernels:
             scores, shared = self._router.between(x, norm), len(self._shared)
             shares, chosen = kernels.route(scores, self._count, self._top_k, shared, self._normalise)
-            if isinstance(experts := self._experts, StackedExperts) and len(x) <= _MOST_FUSED:
-                return kernels.experts(x, norm, experts.gate_up.mT, experts.down.mT, shares, chosen)
+            if self._in_panels or len(x) <= _MOST_FUSED:
+                return kernels.experts(x, norm, *self._matrices, shares, chosen)
             normed = norm(x)
         else:
             shares, chosen = self._route(self._router(normed := norm(x)))
@@ -109,7 +114,7 @@ class StackedExperts:
 
 
 class PackedExperts:
-    """For a CPU, where reading the routing costs nothing: only the chosen experts run."""
+    """For a CPU without its kernels, where reading the routing costs nothing: only the chosen experts run."""
 
     def __init__(self, gate_up: Tensor, down: Tensor, place: Placement) -> None:
         self._gate_up = [Linear(weight, None, place) for weight in gate_up]

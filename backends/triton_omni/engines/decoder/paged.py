@@ -80,7 +80,7 @@ class PagedCache:
             del self._named[self._names.pop(page)]
 
     def in_place(self, tables: Tensor, past: Tensor, related: bool = False) -> InPlace:
-        return InPlace(self._pages, tables, past, related)
+        return InPlace(self._place.kernels, self._pages, tables, past, related)
 
     def decoding(self, tables: Tensor, past: Tensor) -> Attend:
         """One new token for each sequence. tables [batch, pages]; past [batch, 1], the tokens before it."""

@@ -13,8 +13,6 @@ from triton_omni.engines.decoder.transformer import Transformer
 from triton_omni.engines.graphs import Record, doubling, fitting
 from triton_omni.engines.prefix import pages_for
 
-# Rows times their longest context, up to which each row may read its context for itself, as in a decode step.
-_MOST_AREA = 2**19
 _SIZES = doubling(16, MAX_DECODE_BATCH)
 _INTEGERS = 4  # before the page table: three positions, and the tokens before the row
 
@@ -27,11 +25,13 @@ class Prefill:
     def __init__(self, model: Transformer, cache: PagedCache, tap: int | None, record: Record | None) -> None:
         self._model, self._cache, self._tap = model, cache, tap
         self._graphs = {}
-        if record and model.place.fused:
+        if record and (kernels := model.place.kernels):
             for size in reversed(_SIZES):
                 rows = model.place.put(torch.zeros(size, model.hidden))
                 # A chunk of one row is padded to the smallest size, and may have the whole area.
-                pages = min(cache.capacity, pages_for(_MOST_AREA // (1 if size == _SIZES[0] else size // 2)))
+                pages = min(
+                    cache.capacity, pages_for(kernels.MOST_AREA // (1 if size == _SIZES[0] else size // 2))
+                )
                 integers = rows.new_zeros(_INTEGERS + pages, size, dtype=torch.long)
                 self._graphs[size] = (
                     rows,
@@ -48,7 +48,7 @@ class Prefill:
     ) -> Tensor:
         """The tapped states."""
         model, count, longest = self._model, len(rows), max(end for *_, end in chunks)
-        if not model.place.fused or count * longest > _MOST_AREA:
+        if not model.place.kernels or count * longest > model.place.kernels.MOST_AREA:
             rotation = model.rope(positions.to(rows.device))
             return model(rows, rotation, self._cache.prefilling(chunks), self._tap, additions)[1]
         size = fitting(_SIZES, count) if self._graphs and not additions and count <= _SIZES[-1] else None

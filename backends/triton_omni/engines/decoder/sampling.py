@@ -1,14 +1,10 @@
 """Batched sampling. Each request brings its own random numbers, so its neighbours cannot change them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from triton_omni.engines import kernels
-
-_MOST_FUSED = 16384  # tokens in a vocabulary, whose chances one block of threads must hold
 
 
 class Filters(NamedTuple):
@@ -18,12 +14,12 @@ class Filters(NamedTuple):
     # How many of the likeliest tokens any row's filters look at: 0 if all rows are greedy, and None
     # in a graph, which must serve every request.
     width: int | None
-    fused: bool = False
+    kernels: Any = None
 
 
 def sample(logits: Tensor, filters: Filters, uniform: Tensor) -> Tensor:
     """logits [batch, vocabulary]; uniform [batch, 1] in [0, 1) -> tokens [batch, 1]."""
-    if filters.fused and logits.shape[1] <= _MOST_FUSED:
+    if (kernels := filters.kernels) and logits.shape[1] <= kernels.MOST_VOCABULARY:
         return kernels.sample(logits, filters.temperature, filters.top_k, filters.top_p, uniform)
     best = logits.argmax(-1, keepdim=True)
     if filters.width == 0:

@@ -51,7 +51,7 @@ class DecodeStep:
         self, model: Transformer, head: Head, cache: PagedCache, slots: int, tap: int | None
     ) -> None:
         self._model, self._head, self._cache, self._tap = model, head, cache, tap
-        device, self.fused = model.place.device, model.place.fused
+        device, self.fused = model.place.device, bool(model.place.kernels)
         self._next_rows = torch.zeros(slots + 1, model.hidden, device=device, dtype=model.place.dtype)
         self._seen = torch.zeros(slots + 1, head.vocabulary, device=device, dtype=torch.bool)
         self._stops = torch.tensor(sorted(head.stop_tokens), device=device, dtype=torch.long)
@@ -109,7 +109,7 @@ class DecodeStep:
             seen = self._seen[slots]
             logits = penalise(logits, seen, penalty)
         logits.index_copy_(1, self._stops, logits[:, self._stops].masked_fill_(must_go_on > 0, -torch.inf))
-        filters = Filters(temperature, top_k, top_p, width, self.fused)
+        filters = Filters(temperature, top_k, top_p, width, self._model.place.kernels)
         first = sample(logits, filters, uniform[:, :1])
         tokens, next_rows = self._head.complete(hidden, first, filters, uniform[:, 1:])
 

@@ -1,16 +1,39 @@
-"""Kernels in OpenAI's Triton language, for steps so small that launches and not arithmetic are their cost.
+"""Fused kernels: the same functions for a GPU and for a CPU, compiled on the machine that runs them.
 
 Each stands in for a few lines of torch beside its caller, which are its reference and run wherever
-`Placement.fused` is false.
+`Placement.kernels` is `None`.
 """
 
-from importlib.util import find_spec
+import logging
+import os
+from functools import cache
+from types import ModuleType
 
-if find_spec("triton"):
-    from triton_omni.engines.kernels.attention import attend
-    from triton_omni.engines.kernels.experts import experts, route
-    from triton_omni.engines.kernels.product import product
-    from triton_omni.engines.kernels.sampling import sample
-    from triton_omni.engines.kernels.snake import snake
+import torch
 
-__all__ = ["attend", "experts", "product", "route", "sample", "snake"]
+log = logging.getLogger(__name__)
+
+
+def kernels_for(device: torch.device) -> ModuleType | None:
+    if os.getenv("TRITON_OMNI_PLAIN") or device.type not in ("cpu", "cuda"):
+        return None
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return None
+    return _compiled(device)
+
+
+@cache
+def _compiled(device: torch.device) -> ModuleType | None:
+    try:
+        if device.type == "cpu":
+            from triton_omni.engines.kernels import cpu
+
+            return cpu
+        from triton_omni.engines.kernels import gpu
+
+        gpu.product(ones := torch.ones(1, 16, device=device), ones)
+        return gpu
+    except Exception as error:
+        needs = "g++" if device.type == "cpu" else "gcc and python3-dev"
+        log.warning("fused kernels do not compile, so steps are slower; install %s: %r", needs, error)
+        return None

@@ -50,7 +50,8 @@ class LanguageModel(Encoder):
     def __init__(self, config: Any, weights: Weights, place: Placement, stop_tokens: frozenset[int]) -> None:
         super().__init__(config, weights, place)
         tied = "lm_head.weight" not in weights and getattr(config, "tie_word_embeddings", True)
-        self._output = Linear(self._embeddings if tied else weights["lm_head.weight"], None, place)
+        table = body_of(weights)["embed_tokens.weight"] if place.in_panels else self._embeddings
+        self._output = Linear(table if tied else weights["lm_head.weight"], None, place)
         self.vocabulary = self._output.outputs
         self.stop_tokens = frozenset(token for token in stop_tokens if token < self.vocabulary)
 

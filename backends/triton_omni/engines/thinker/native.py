@@ -56,7 +56,7 @@ class NativeEngine:
     """Without `chat`, it only gives `states`, and needs no head and no cache."""
 
     def __init__(self, stage: StageConfig, source: Source, chat: bool = True) -> None:
-        place = Placement.choose(stage, body_of(source.weights)["embed_tokens.weight"].dtype)
+        place = Placement.fused(stage, body_of(source.weights)["embed_tokens.weight"].dtype, few_rows=chat)
         self.device, self.dtype, self._tap = str(place.device), place.dtype_name, source.tap
         self._sequences: dict[Generation, _Sequence] = {}
         self._encoders = source.encoders and source.encoders(place)

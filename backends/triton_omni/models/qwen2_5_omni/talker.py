@@ -58,5 +58,5 @@ def load(stage: StageConfig) -> Talker:
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
     voices = [speaker.name for speaker in read_speakers(config)]
-    model = TalkerModel(config, weights, Placement.choose(stage, weights["codec_head.weight"].dtype))
+    model = TalkerModel(config, weights, Placement.fused(stage, weights["codec_head.weight"].dtype))
     return Qwen25Talker(model, voices, Limits.choose(stage, config.talker_config, model.transformer))

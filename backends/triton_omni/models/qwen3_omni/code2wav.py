@@ -105,5 +105,5 @@ def load(stage: StageConfig) -> Code2Wav:
 
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Code2Wav:
-    place = Placement.choose(stage, weights["code_embedding.weight"].dtype)
+    place = Placement.fused(stage, weights["code_embedding.weight"].dtype, few_rows=False)
     return Code2Wav(Vocoder(config.code2wav_config, weights, place), stage.max_batch_size or 32)

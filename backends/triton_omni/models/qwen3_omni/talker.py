@@ -45,5 +45,5 @@ def load(stage: StageConfig) -> Talker:
 
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
-    model = TalkerModel(config, weights, Placement.choose(stage, weights["codec_head.weight"].dtype))
+    model = TalkerModel(config, weights, Placement.fused(stage, weights["codec_head.weight"].dtype))
     return Qwen3Talker(model, Limits.choose(stage, config.talker_config.text_config, model.transformer))

@@ -57,12 +57,14 @@ class CodePredictor:
             width=0 if filters.width == 0 else _PREDICTOR_TOP_K,
         )
         cache, pages = ShortCache(batch), None
-        if model.place.fused:  # a frame is one page
+        if kernels := model.place.kernels:  # a frame is one page
             pages = row.new_empty(len(model.layers), batch, self._page, *model.kv_shape).unbind()
         x, codes, rows = torch.stack([state, row], dim=1).flatten(0, 1), [], [row]
         for group, (tables, past, (cos, sin)) in enumerate(self._passes):
             count, cache.mask = len(x), None if group else self._causal
-            attend = InPlace(pages, tables[:count], past[:count], related=not group) if pages else cache
+            attend = (
+                InPlace(kernels, pages, tables[:count], past[:count], related=not group) if pages else cache
+            )
             rotation = Rotation(cos[:count], sin[:count])
             for layer in model.layers:
                 x = layer(x, rotation, attend)

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_omni.engines import kernels
 from triton_omni.engines.decoder.attention import ShortCache, additive
 from triton_omni.engines.decoder.transformer import Transformer
-from triton_omni.engines.linear import Linear
+from triton_omni.engines.linear import Linear, windows
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
@@ -43,16 +42,11 @@ class _Layout:
         return lambda past: past.state[:, own].view(len(past.state), *shape)
 
 
-def _windows(x: Tensor, size: int, dilation: int = 1) -> Tensor:
-    """[batch, time, size, channels], as a view."""
-    return x.unfold(1, (size - 1) * dilation + 1, 1)[..., ::dilation].transpose(2, 3)
-
-
 class _Input:
     """A layer's input: through its snake, if it has one, and after the last `reach` of the chunk before."""
 
     def __init__(self, snake: Weights | None, tail: _Tail | None, place: Placement) -> None:
-        self._tail, self._fused, self._snake = tail, place.fused, None
+        self._tail, self._kernels, self._snake = tail, place.kernels, None
         if snake:
             alpha, beta = (snake[name].float().exp() for name in ("alpha", "beta"))
             self._snake = place.put(alpha), place.put(1 / (beta + 1e-9))
@@ -61,8 +55,8 @@ class _Input:
         """A first chunk comes after silence if it is `padded`. `bias` is one that `x` still lacks."""
         tail = self._tail(past) if self._tail else None
         before = tail if padded or not past.fresh else None
-        if self._snake and self._fused:
-            x = kernels.snake(x, bias, *self._snake, before)
+        if self._snake and self._kernels:
+            x = self._kernels.snake(x, bias, *self._snake, before)
         else:
             if self._snake:
                 x = x if bias is None else x + bias
@@ -81,7 +75,8 @@ class _Convolution:
         self._size, self._dilation = kernel.shape[2], dilation
         reach = (self._size - 1) * dilation
         self._input = _Input(snake, layout.reserve(reach, kernel.shape[1]) if reach else None, place)
-        matrix = place.put(kernel.transpose(1, 2).contiguous())
+        matrix = kernel.transpose(1, 2).contiguous()
+        matrix = matrix if place.in_panels else place.put(matrix)
         self._linear, self._bias = Linear(matrix.flatten(1), bias, place), place.put(bias)
         # The same memory, as cuDNN's channels-last kernel [out, in, 1, size].
         self._kernel = matrix[:, None].permute(0, 3, 1, 2) if place.device.type == "cuda" and reach else None
@@ -96,7 +91,10 @@ class _Convolution:
         if self._kernel is not None and rows > _MOST_UNFOLDED:
             y = functional.conv2d(x[:, None].permute(0, 3, 1, 2), self._kernel, dilation=(1, self._dilation))
             return y[:, :, 0].transpose(1, 2), self._bias
-        return self._linear(_windows(x, self._size, self._dilation).contiguous().flatten(2)), None
+        return self._linear.convolve(x, self._size, self._dilation), None
+
+    def onto(self, residual: Tensor, x: Tensor, bias: Tensor | None, past: Past) -> Tensor:
+        return self._linear.convolve(self._input(x, past, bias=bias), self._size, self._dilation, residual)
 
 
 class _Upsampling:
@@ -116,8 +114,8 @@ class _Upsampling:
         self._linear = Linear(matrix, weights["conv.bias"].repeat(stride), place)
 
     def __call__(self, x: Tensor, past: Past) -> Tensor:
-        x = _windows(self._input(x, past, padded=False), self._taps).contiguous().flatten(2)
-        return self._linear(x).view(len(x), -1, self._channels)
+        x = self._linear.convolve(self._input(x, past, padded=False), self._taps)
+        return x.view(len(x), -1, self._channels)
 
 
 class _ResidualUnit:
@@ -126,8 +124,7 @@ class _ResidualUnit:
         self._second = _Convolution(weights / "conv2", weights / "act2", layout, place)
 
     def __call__(self, x: Tensor, past: Past) -> Tensor:
-        inner, bias = self._first.unbiased(x, past)
-        return self._second.unbiased(inner, past, bias)[0].add_(x)  # of size 1, so it lacks no bias
+        return self._second.onto(x, *self._first.unbiased(x, past), past)
 
 
 class _ConvNeXt:
@@ -142,7 +139,7 @@ class _ConvNeXt:
         )
 
     def __call__(self, x: Tensor, past: Past) -> Tensor:
-        mixed = (_windows(self._input(x, past), len(self._kernel)) * self._kernel).sum(2) + self._bias
+        mixed = (windows(self._input(x, past), len(self._kernel)) * self._kernel).sum(2) + self._bias
         mixed = functional.layer_norm(mixed, x.shape[-1:], *self._norm, eps=1e-6)
         return torch.addcmul(x, self._down(functional.gelu(self._up(mixed))), self._gamma)
 

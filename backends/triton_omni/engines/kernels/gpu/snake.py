@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.engines.kernels.launch import early, wait
+from triton_omni.engines.kernels.gpu.launch import early, wait
 
 
 @triton.jit(do_not_specialize=["before", "length"])

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.engines.kernels.launch import early, wait
+from triton_omni.engines.kernels.gpu.launch import early, wait
 
 _MOST_SPLITS = 32
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.engines.kernels.launch import early, wait
+from triton_omni.engines.kernels.gpu.launch import early, wait
 
 _MOST_ROWS_APART = 2  # more go to the matrix units
 _TILE = 8192  # weights that a program holds in its registers

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triton_omni.engines.kernels.launch import early, wait
-from triton_omni.engines.kernels.product import product
+from triton_omni.engines.kernels.gpu.launch import early, wait
+from triton_omni.engines.kernels.gpu.product import product
 
 _HEIGHT = 4  # outputs of a program
 

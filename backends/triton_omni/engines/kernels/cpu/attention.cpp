@@ -1,0 +1,71 @@
+// From a layer's projections to what its queries read: norms, rotation, the cache's write, and attention.
+#include <vector>
+
+#include "maths.h"
+#include "pool.h"
+
+namespace {
+
+void rotate(const float* x, const float* cos, const float* sin, long dim, float* out) {
+  for (long i = 0, half = dim / 2; i < half; i++) {
+    float first = x[i], second = x[half + i];
+    out[i] = first * cos[i] + second * sin[i], out[half + i] = second * cos[half + i] + first * sin[half + i];
+  }
+}
+
+void softmax(float* scores, long size, float scale) {
+  float top = -INFINITY, total = 0;
+#pragma omp simd reduction(max : top)
+  for (long t = 0; t < size; t++) top = scores[t] > top ? scores[t] : top;
+#pragma omp simd reduction(+ : total)
+  for (long t = 0; t < size; t++) total += scores[t] = exponential((scores[t] - top) * scale);
+  for (long t = 0; t < size; t++) scores[t] /= total;
+}
+
+// With the usual sizes known to the compiler, a head's query and its sums stay in registers.
+template <long DIM>
+void read_head(const float* query, const float* const* keys, long length, long to_value, long size,
+               float* __restrict scores, float* __restrict out) {
+  const long dim = DIM ? DIM : size;
+  for (long t = 0; t < length; t++) scores[t] = dot(query, keys[t], dim);
+  softmax(scores, length, 1 / std::sqrt(float(dim)));
+  std::fill_n(out, dim, 0);
+  for (long t = 0; t < length; t++)
+    for (long i = 0; i < dim; i++) out[i] += scores[t] * keys[t][to_value + i];
+}
+
+}  // namespace
+
+extern "C" void attend(const float* qkv, const float* gains, const float* cos, const float* sin, float* cache,
+                       const int64_t* tables, const int64_t* past, float* out, long row_stride, long page_stride,
+                       long rows, long heads, long kv_heads, long dim, long page, long threads, float eps) {
+  auto keys_of = [&](long row, long token) {
+    return cache + (tables[row * row_stride + token / page * page_stride] * page + token % page) * 2 * kv_heads * dim;
+  };
+  std::vector<float> queries(rows * heads * dim), own(dim);
+  long tokens = 0;
+  for (long row = 0; row < rows; qkv += kv_heads * dim, tokens += past[row++] + 1) {
+    float* written = keys_of(row, past[row]);
+    for (long head = 0; head < heads + kv_heads; head++, qkv += dim) {
+      if (gains) rms_norm(qkv, gains + head * dim, eps, dim, own.data());
+      float* turned = head < heads ? &queries[(row * heads + head) * dim] : written + (head - heads) * dim;
+      rotate(gains ? own.data() : qkv, cos + row * dim, sin + row * dim, dim, turned);
+    }
+    std::copy_n(qkv, kv_heads * dim, written + kv_heads * dim);
+  }
+  auto read = dim == 64 ? read_head<64> : dim == 128 ? read_head<128> : read_head<0>;
+  pool.run(rows * kv_heads, 2 * tokens * heads * dim, threads, [&](long first, long last) {
+    std::vector<const float*> keys;
+    std::vector<float> scores;
+    for (long item = first, group = heads / kv_heads; item < last; item++) {
+      long row = item / kv_heads, length = past[row] + 1;
+      keys.resize(length), scores.resize(length);
+      for (long start = 0; start < length; start += page) {
+        const float* key = keys_of(row, start) + item % kv_heads * dim;
+        for (long t = start; t < std::min(length, start + page); t++, key += 2 * kv_heads * dim) keys[t] = key;
+      }
+      for (long head = item * group; head < (item + 1) * group; head++)
+        read(&queries[head * dim], keys.data(), length, kv_heads * dim, dim, scores.data(), out + head * dim);
+    }
+  });
+}
