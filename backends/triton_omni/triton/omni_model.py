@@ -27,6 +27,8 @@ from triton_omni.triton.stub import to_packet, to_tensors
 from triton_omni.triton.tokens import operator_token, stage_token
 from triton_omni.triton.watch import Watch
 
+_LOADING_SECONDS = 3.0  # unless Triton shows sooner that it has loaded this model
+
 
 class OmniModel:
     def __init__(self, pipeline: Pipeline, catalog: Catalog) -> None:
@@ -36,7 +38,7 @@ class OmniModel:
         self._router = router = Router(pipeline, catalog, operator_token(), self._connect, keep)
         router.remotes.add(watch.remotes() if watch else ())
         self._identities = {stage: identity_of(pipeline, stage) for stage in pipeline.stages}
-        self._links = []
+        self._links, self._loaded = [], threading.Event()
         for replica in pipeline.replicas():
             self._links.append(self._link(replica.stage, replica.name, partial(self._call, replica.name)))
             router.replicas.of[replica.stage].append(self._links[-1])
@@ -48,9 +50,11 @@ class OmniModel:
         self._clients.start()
 
     def is_ready(self) -> bool:
+        self._loaded.set()
         return self._router.ready
 
     def accept(self, request: Any) -> None:
+        self._loaded.set()
         client = self._clients.of(request)
         for link in self._links:
             link.meet(seconds=1)
@@ -74,6 +78,9 @@ class OmniModel:
         return Link(name, transport, self._token, deliver, most, expected)
 
     def _call(self, model: str, packet: Packet) -> Packet:
+        # Triton makes its threads for BLS just after `initialize` returns, and crashes on a call before that.
+        if not self._loaded.wait(_LOADING_SECONDS):
+            self._loaded.set()
         request = pb_utils.InferenceRequest(
             model_name=model,
             inputs=to_tensors(CALL, packet),
