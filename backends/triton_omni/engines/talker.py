@@ -14,14 +14,17 @@ from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
 from triton_omni.engines.decoder.step import Head
 from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.playback import Playback
 from triton_omni.engines.stage import Job
 from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.kinds import Scheduling
 from triton_omni.protocol.messages import Data, InputEnd, Span, StageInfo
 from triton_omni.protocol.params import TalkerParams, unknown
 from triton_omni.protocol.spans import SpanBuffer
 
 # Where a talker that never stops is cut off. Speech takes about a quarter of this for a token.
 _SPARE_MS, _MS_FOR_A_TOKEN = 5120, 1280
+_SEATS = 4  # so that replies that are ahead of their listeners can sit out for new ones
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,10 @@ class Opening:
 class _Order:
     """A job, and what has arrived for it."""
 
-    def __init__(self, job: Job, params: TalkerParams, voice: str, takes: Iterable[str]) -> None:
-        self.job, self.params, self.voice = job, params, voice
+    def __init__(
+        self, job: Job, params: TalkerParams, voice: str, takes: Iterable[str], playback: Playback
+    ) -> None:
+        self.job, self.params, self.voice, self.playback = job, params, voice, playback
         self.spans = {name: SpanBuffer[Tensor](to_tensor) for name in takes}
         self.prompt = {name: rows for name, rows in self.spans.items() if not name.startswith("reply.")}
         self.reply = {name: rows for name, rows in self.spans.items() if name.startswith("reply.")}
@@ -64,6 +69,7 @@ class _Speech(Sequence):
         super().__init__(opening.prompt, sampling, order.job.start.seed, opening.positions, opening.penalised)
         # Not the order itself: a cycle would keep the prompt on the GPU until the next collection.
         self.job, self.opening = order.job, opening
+        self.playback, self.deadline = order.playback, order.playback.deadline
 
 
 class Talker(ABC):
@@ -74,8 +80,16 @@ class Talker(ABC):
     default_voice: str
     frame_ms: int
 
-    def __init__(self, transformer: Transformer, head: Head, voices: Iterable[str], limits: Limits) -> None:
-        self._decoder = Decoder[_Speech](transformer, head, limits, fed=True)
+    def __init__(
+        self,
+        transformer: Transformer,
+        head: Head,
+        voices: Iterable[str],
+        limits: Limits,
+        scheduling: Scheduling,
+    ) -> None:
+        self._scheduling, seats = scheduling, _SEATS if scheduling == "deadline" else 1
+        self._decoder = Decoder[_Speech](transformer, head, limits, fed=True, seats=seats)
         self._decoder.warm_up()
         self._orders: dict[str, _Order] = {}
         voices = tuple(sorted(voices, key=lambda voice: (voice != self.default_voice, voice)))
@@ -95,7 +109,7 @@ class Talker(ABC):
         voice = (params.voice or self.info.voices[0]).lower()
         if voice not in self.info.voices:
             raise invalid(unknown("voice", params.voice, self.info.voices))
-        self._orders[job.id] = _Order(job, params, voice, self.takes)
+        self._orders[job.id] = _Order(job, params, voice, self.takes, Playback(self._scheduling))
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         order = self._orders[job.id]
@@ -147,6 +161,8 @@ class Talker(ABC):
             for name, rows in speech.opening.preamble.items():
                 job.emit(Span(job.id, name, 0, len(rows), to_array(rows), final=True))
         job.emit(Span(job.id, "codes", frame, frame + 1, to_array(torch.tensor([codes]))))
+        speech.playback.sent(self.frame_ms / 1000)
+        speech.deadline = speech.playback.deadline
 
     def _feed_rows(self) -> None:
         """Frame n reads the reply's row n; after the reply, the end marker once, and then padding.

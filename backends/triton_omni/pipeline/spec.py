@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from triton_omni.protocol.kinds import InputLimits, StageConfig
+from triton_omni.protocol.kinds import InputLimits, Scheduling, StageConfig
 from triton_omni.protocol.messages import Struct
 from triton_omni.protocol.params import Count
 
@@ -84,6 +84,7 @@ class Pipeline(Struct, frozen=True):
     limits: Limits = Limits()
     handlers: dict[str, str] = msgspec.field(default_factory=dict)  # by modality
     remote_tls: Tls | None = None
+    scheduling: Scheduling = "deadline"
 
     def replicas(self) -> Iterator[Replica]:
         for name, stage in self.stages.items():
@@ -111,6 +112,7 @@ class Pipeline(Struct, frozen=True):
             InputLimits(*(getattr(self.limits, key) for key in InputLimits.__struct_fields__)),
             spec.engine,
             spec.engine_args,
+            self.scheduling,
         )
 
     def changed(self, stage: str, **changes: Any) -> "Pipeline":

@@ -4,12 +4,14 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from triton_omni.protocol.messages import Struct
 from triton_omni.protocol.params import Count, NoParams
+
+Scheduling = Literal["deadline", "fcfs"]
 
 
 class InputLimits(Struct, frozen=True):
@@ -39,6 +41,7 @@ class StageConfig:
     limits: InputLimits = field(default_factory=InputLimits)
     engine: str = "auto"
     engine_args: dict[str, Any] = field(default_factory=dict)  # vLLM's
+    scheduling: Scheduling = "deadline"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.experts import StackedExperts
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
+from triton_omni.engines.kernels import cpu
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.thinker.model import LanguageModel
 from triton_omni.models.qwen3_omni.checkpoint import open_part
@@ -18,10 +19,12 @@ from triton_omni.models.qwen3_omni.checkpoint import open_part
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["prepacked", "as on a GPU"])
+@pytest.fixture(scope="module", params=["fused", "prepacked", "as on a GPU"])
 def model(tiny_omni, request):
     config, weights = open_part("thinker", tiny_omni)
-    place = Placement(CPU, torch.float32, request.param)
+    place = Placement(
+        CPU, torch.float32, request.param == "prepacked", cpu if request.param == "fused" else None
+    )
     return LanguageModel(config.thinker_config.text_config, weights, place, frozenset())
 
 

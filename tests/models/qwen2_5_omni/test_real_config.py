@@ -63,7 +63,9 @@ def test_the_talker_reads_its_own_tensors_and_steps_without_the_host(published):
 
 
 def test_token2wav_reads_its_own_tensors_and_its_dit_runs_without_the_host(published):
-    load(published, "token2wav", lambda c, w: Token2Wav(c.token2wav_config, w, SPEAKERS, FLOAT, 4))
+    load(
+        published, "token2wav", lambda c, w: Token2Wav(c.token2wav_config, w, SPEAKERS, FLOAT, 4, "deadline")
+    )
     config, weights = published[0].token2wav_config, Weights(published[1]) / "token2wav"
     dit = DiT(config.dit_config, weights / "code2wav_dit_model", SPEAKERS, TIMES, FLOAT)
     streams = [Stream(dit, speaker=0, seed=0) for _ in range(2)]

@@ -131,7 +131,7 @@ def test_both_stop_codes_end_the_speech_but_padding_counts_as_repeated(tiny_omni
     with torch.inference_mode():
         place = Placement(torch.device("cpu"), torch.float32)
         model = TalkerModel(config, weights.replacing({"codec_head.weight": head}), place)
-        stage = talker.Qwen25Talker(model, ["chelsie", "ethan"], Limits(1, 256, 256, 256))
+        stage = talker.Qwen25Talker(model, ["chelsie", "ethan"], Limits(1, 256, 256, 256), "deadline")
     speech = talk(stage, max_tokens=4).feed(*spans(thought)).run()
     assert torch.equal(speech.rows("codes"), expected[: 3 if stops else 4])
     assert speech.sent[-1].reason == ("stop" if stops else "length")

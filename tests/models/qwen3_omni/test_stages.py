@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tests.jobs import Driven
 from tests.models.qwen3_omni import reference
 from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.kernels import cpu
 from triton_omni.engines.placement import Placement
 from triton_omni.models.qwen3_omni import KINDS, code2wav, talker, thinker
 from triton_omni.models.qwen3_omni.checkpoint import open_part
@@ -158,10 +159,10 @@ def test_codes_that_do_not_exist_are_refused_before_they_join_a_batch(stages, co
 
 
 @settings(max_examples=10)
-@given(st.lists(st.integers(1, 15), min_size=1, max_size=5), st.integers(1, 20), st.booleans())
-def test_chunks_of_any_size_in_any_batch_equal_one_whole_decode(tiny_omni, sizes, lead, prepacked):
+@given(st.lists(st.integers(1, 15), min_size=1, max_size=5), st.integers(1, 20), st.booleans(), st.booleans())
+def test_chunks_of_any_size_in_any_batch_equal_one_whole_decode(tiny_omni, sizes, lead, prepacked, fused):
     config, weights = open_part("code2wav", tiny_omni)
-    place = Placement(torch.device("cpu"), torch.float32, prepacked)
+    place = Placement(torch.device("cpu"), torch.float32, prepacked, cpu if fused else None)
     vocoder = Streams(Vocoder(config.code2wav_config, weights, place), max_batch_size=2)
     random, streams = torch.Generator().manual_seed(lead), [Stream(), Stream()]
     replies = [torch.randint(128, (first + sum(sizes), 16), generator=random) for first in (1, lead)]

@@ -38,12 +38,13 @@ class Decoder(Generic[S]):
         *,
         tap: int | None = None,
         fed: bool = False,
+        seats: int = 1,  # running sequences, for each that a step takes
         record: Record | None = None,
     ) -> None:
         self.limits = limits
         self._model, self._head, self._fed = model, head, fed
         self._cache = PagedCache(model, limits.cache_tokens)
-        self._step = DecodeStep(model, head, self._cache, limits.max_batch_size, tap)
+        self._step = DecodeStep(model, head, self._cache, slots := seats * limits.max_batch_size, tap)
         record = record or recorder(model.place.device)
         self._fill = Prefill(model, self._cache, tap, record)
         self._run = (
@@ -51,7 +52,7 @@ class Decoder(Generic[S]):
             if record
             else EagerRunner(self._step)
         )
-        self._free_slots = list(range(limits.max_batch_size, 0, -1))
+        self._free_slots = list(range(slots, 0, -1))
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
 
@@ -73,7 +74,6 @@ class Decoder(Generic[S]):
         admitted = []
         while self.waiting and self._free_slots:
             sequence = self.waiting[0]
-            sequence.reserved = pages_for(sequence.prompt_length + sequence.max_tokens)
             if sequence.reserved + sum(each.reserved for each in self.running) > self._cache.capacity:
                 break
             sequence.slot = self._free_slots.pop()
@@ -86,12 +86,13 @@ class Decoder(Generic[S]):
         return admitted
 
     def step(self) -> list[Progress[S]]:
-        """A chunk of the admitted prompts, then a token for every sequence that is ready."""
+        """A chunk of the admitted prompts, then a token for the sequences that are ready."""
         progress = [self._fail(each, each.error) for each in list(self.running) if each.error]
         # The shortest first. Choices with one prompt then find the first one's pages.
         if unfilled := sorted((each for each in self.running if each.unfilled), key=lambda s: s.unfilled):
             progress += self._together_or_alone(self._prefill, unfilled)
         ready = [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
+        ready = sorted(ready, key=lambda each: each.deadline)[: self.limits.max_batch_size]
         ready.sort(key=lambda each: -each.computed)
         while ready:
             count = len(ready) if self._step.fused else most_rows(pages_for(ready[0].computed + 1))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triton_omni.engines.prefix import Chain
+from triton_omni.engines.prefix import Chain, pages_for
 from triton_omni.protocol.messages import FinishReason, Struct
 from triton_omni.protocol.params import SamplingParams
 
@@ -63,7 +63,7 @@ class Sequence:
         self.error: Exception | None = None  # that ended it
         self.slot = 0  # its row in the decoder's state, once admitted
         self.pages: list[int] = []
-        self.reserved = 0  # pages
+        self.deadline = 0.0  # where more are ready than a step takes, the earliest go
 
     def uniform(self, count: int) -> NDArray[np.float32]:
         """The next step's random numbers. A step that is tried again gets the same."""
@@ -81,6 +81,11 @@ class Sequence:
         if self.positions is not None and self.computed < self.prompt_length:
             return int(self.positions[0, self.computed])
         return self.first_new_position + self.computed - self.prompt_length
+
+    @property
+    def reserved(self) -> int:
+        """The pages of its longest reply."""
+        return pages_for(self.prompt_length + self.max_tokens)
 
     @property
     def unfilled(self) -> int:

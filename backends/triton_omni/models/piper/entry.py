@@ -26,7 +26,7 @@ def load(config: StageConfig) -> Stage:
     from triton_omni.models.piper.talker import Talker
     from triton_omni.models.piper.voice import load_voices
 
-    return Talker(load_voices(files))
+    return Talker(load_voices(files), config.scheduling)
 
 
 def write_tiny(folder: Path) -> None:

@@ -1,18 +1,18 @@
 """The stage: each step speaks one chunk, for the job that needs it most."""
 
-import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from triton_omni.engines.playback import Playback
 from triton_omni.engines.stage import Job
 from triton_omni.models.piper import TalkerParams
 from triton_omni.models.piper.cutter import Cutter
 from triton_omni.models.piper.speech import Chunk, Speech, fade_out
 from triton_omni.models.piper.voice import Voice
 from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.kinds import Scheduling
 from triton_omni.protocol.messages import Array, Audio, Data, InputEnd, StageInfo, Text
 
 _VOICES_LISTED = 40
@@ -23,10 +23,10 @@ class _Reply:
     job: Job
     speech: Speech
     max_frames: int | None
+    playback: Playback
     input_open: bool
     cutter: Cutter = field(default_factory=Cutter)
     chunks: Iterator[Chunk] | None = None  # of the piece being spoken
-    dry_at: float = -math.inf  # when a listener who plays it from the first chunk has heard all that was sent
 
     @property
     def has_work(self) -> bool:
@@ -34,7 +34,8 @@ class _Reply:
 
 
 class Talker:
-    def __init__(self, voices: dict[str, Voice]) -> None:
+    def __init__(self, voices: dict[str, Voice], scheduling: Scheduling) -> None:
+        self._scheduling = scheduling
         self._default = next(iter(voices.values()))
         self._voices = {name.casefold(): voice for name, voice in voices.items()}
         self._replies: dict[str, _Reply] = {}
@@ -43,7 +44,9 @@ class Talker:
     def add(self, job: Job) -> None:
         params = job.params(TalkerParams)
         speech = Speech(self._voice(params.voice), params.speed, job.start.seed)
-        self._replies[job.id] = reply = _Reply(job, speech, params.max_tokens, input_open=job.start.fed)
+        self._replies[job.id] = reply = _Reply(
+            job, speech, params.max_tokens, Playback(self._scheduling), input_open=job.start.fed
+        )
         _finish_if_spoken(reply)
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
@@ -61,7 +64,7 @@ class Talker:
         ready = [reply for reply in self._replies.values() if reply.has_work and not reply.job.ended]
         if not ready:
             return False
-        reply = min(ready, key=lambda reply: reply.dry_at)
+        reply = min(ready, key=lambda reply: reply.playback.deadline)
         with reply.job.guard():
             reply.job.begin()
             reply.chunks = reply.chunks or reply.speech.chunks(reply.cutter.pieces.popleft())
@@ -98,7 +101,7 @@ def _send(reply: _Reply, chunk: Chunk) -> None:
     if len(samples):
         job.completion_tokens += len(samples) // voice.frame_samples
         job.emit(Audio(job.id, Array("float32", samples.shape, samples.tobytes()), voice.sample_rate))
-        reply.dry_at = max(reply.dry_at, time.monotonic()) + len(samples) / voice.sample_rate
+        reply.playback.sent(len(samples) / voice.sample_rate)
     if is_cut:
         job.finish("length")
 

@@ -16,7 +16,7 @@ from triton_omni.models.qwen2_5_omni import KINDS
 from triton_omni.models.qwen2_5_omni.checkpoint import fetch_part, open_part, read_speakers
 from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.models.qwen2_5_omni.talker_model import TalkerModel
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import Scheduling, StageConfig
 
 fetch = partial(fetch_part, "talker")
 
@@ -27,8 +27,8 @@ class Qwen25Talker(Talker):
     default_voice = "chelsie"
     frame_ms = 20
 
-    def __init__(self, model: TalkerModel, voices: list[str], limits: Limits) -> None:
-        super().__init__(model.transformer, model, voices, limits)
+    def __init__(self, model: TalkerModel, voices: list[str], limits: Limits, scheduling: Scheduling) -> None:
+        super().__init__(model.transformer, model, voices, limits, scheduling)
         self._model, self._voices = model, voices
 
     def open(self, spans: Mapping[str, Tensor], voice: str) -> Opening:
@@ -59,4 +59,5 @@ def load(stage: StageConfig) -> Talker:
 def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
     voices = [speaker.name for speaker in read_speakers(config)]
     model = TalkerModel(config, weights, Placement.fused(stage, weights["codec_head.weight"].dtype))
-    return Qwen25Talker(model, voices, Limits.choose(stage, config.talker_config, model.transformer))
+    limits = Limits.choose(stage, config.talker_config, model.transformer)
+    return Qwen25Talker(model, voices, limits, stage.scheduling)

@@ -11,6 +11,7 @@ from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.modules import load_module
 from triton_omni.engines.placement import Placement
+from triton_omni.engines.playback import Playback
 from triton_omni.engines.stage import Job
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen2_5_omni.checkpoint import (
@@ -22,7 +23,7 @@ from triton_omni.models.qwen2_5_omni.checkpoint import (
 from triton_omni.models.qwen2_5_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.models.qwen2_5_omni.token2wav_dit import DiT
 from triton_omni.models.qwen2_5_omni.token2wav_stream import LARGEST_CHUNK, LOOK_AHEAD, TIMES, Stream
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import Scheduling, StageConfig
 from triton_omni.protocol.messages import Audio, Data, InputEnd, Span, StageInfo
 from triton_omni.protocol.spans import SpanBuffer
 
@@ -32,8 +33,8 @@ fetch = partial(fetch_part, "token2wav")
 
 
 class _Reply:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, playback: Playback) -> None:
+        self.job, self.playback = job, playback
         self.stream: Stream | None = None  # once the speaker is known
         self.codes = SpanBuffer[Tensor](lambda rows: to_tensor(rows).flatten())
         self.ended = False
@@ -49,6 +50,7 @@ class Token2Wav:
         speakers: Sequence[Speaker],
         place: Placement,
         max_batch_size: int,
+        scheduling: Scheduling,
     ) -> None:
         from transformers import Qwen2_5OmniToken2WavBigVGANModel  # late, so that `fetch` is quick
 
@@ -60,12 +62,12 @@ class Token2Wav:
             weights / "code2wav_bigvgan_model",
             place.device,
         )
-        self._max_batch_size = max_batch_size
+        self._max_batch_size, self._scheduling = max_batch_size, scheduling
         # On a CPU a larger batch is no faster, and would only make a step longer.
         blocks = (LARGEST_CHUNK + LOOK_AHEAD) * (1 if place.device.type == "cpu" else 8)
         self._mel_frames_in_a_call = blocks * self._dit.block
         self._replies: dict[str, _Reply] = {}
-        self._busy: dict[Stream, _Reply] = {}  # in the order in which their chunks began
+        self._busy: dict[Stream, _Reply] = {}
         limits = {"max_batch_size": max_batch_size}
         self.info = StageInfo(str(place.device), place.dtype_name, sample_rate=SAMPLE_RATE, limits=limits)
 
@@ -78,7 +80,7 @@ class Token2Wav:
         self._bigvgan(self._dit([stream.window])[0].flatten(0, 1).T[None])
 
     def add(self, job: Job) -> None:
-        self._replies[job.id] = _Reply(job)
+        self._replies[job.id] = _Reply(job, Playback(self._scheduling))
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         reply = self._replies[job.id]
@@ -105,8 +107,7 @@ class Token2Wav:
 
     def step(self) -> bool:
         self._begin_chunks()
-        # Someone waits in silence for a first chunk.
-        streams = sorted(self._busy, key=lambda stream: stream.settled > 0)
+        streams = sorted(self._busy, key=lambda stream: self._busy[stream].playback.deadline)
         if any(stream.mel is not None for stream in streams):
             together_or_alone(self._sound, self._next_sounds(streams), self._fail)
         elif streams:
@@ -154,8 +155,10 @@ class Token2Wav:
     def _sound(self, batch: list[Stream]) -> None:
         mels = torch.stack([stream.mel.T for stream in batch if stream.mel is not None])
         for stream, sound in zip(batch, self._bigvgan(mels).view(len(batch), -1).cpu(), strict=True):
-            with (job := self._busy.pop(stream).job).guard():
-                job.emit(Audio(job.id, to_array(stream.cut(sound)), SAMPLE_RATE))
+            reply = self._busy.pop(stream)
+            with (job := reply.job).guard():
+                job.emit(Audio(job.id, to_array(samples := stream.cut(sound)), SAMPLE_RATE))
+                reply.playback.sent(len(samples) / SAMPLE_RATE)
             if stream.last:
                 job.finish("stop")
 
@@ -168,9 +171,14 @@ def load(stage: StageConfig) -> Token2Wav:
 
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Token2Wav:
-    place = Placement.choose(stage, torch.float32)  # as transformers runs it, however it is stored
+    place = Placement.fused(stage, torch.float32)  # as transformers runs it, however it is stored
     token2wav = Token2Wav(
-        config.token2wav_config, weights, read_speakers(config), place, stage.max_batch_size or 32
+        config.token2wav_config,
+        weights,
+        read_speakers(config),
+        place,
+        stage.max_batch_size or 32,
+        stage.scheduling,
     )
     token2wav.warm_up()
     return token2wav

@@ -9,17 +9,19 @@ from torch import Tensor
 from triton_omni.engines.arrays import to_array, to_tensor
 from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.placement import Placement
+from triton_omni.engines.playback import Playback
 from triton_omni.engines.stage import Job
 from triton_omni.engines.weights import Weights
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.models.qwen3_omni.streams import LARGEST_CHUNK, Stream, Streams
 from triton_omni.models.qwen3_omni.vocoder import Vocoder
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import Scheduling, StageConfig
 from triton_omni.protocol.messages import Audio, Data, InputEnd, Span, StageInfo
 from triton_omni.protocol.spans import SpanBuffer
 
 SAMPLE_RATE = 24000
+_FRAME_SECONDS = 0.08
 
 fetch = partial(fetch_part, "code2wav")
 
@@ -34,29 +36,32 @@ def chunk_after(frames: int) -> int:
 
 
 class _Reply(Stream):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, playback: Playback) -> None:
         super().__init__()
-        self.job = job
+        self.job, self.playback = job, playback
         self.codes = SpanBuffer[Tensor](to_tensor)
         self.chunk: list[Tensor] = []  # the codes that are being decoded
         self.ended = False
 
     @property
     def due(self) -> int:
-        """The frames of its next chunk, or 0 while that is not whole."""
-        size = chunk_after(self.frames)
-        return min(size, len(self.codes)) if self.ended or len(self.codes) >= size else 0
+        """The frames of its next chunk, or 0 while that is not whole and its listener can wait."""
+        size, held = chunk_after(self.frames), len(self.codes)
+        if self.ended or held >= size:
+            return min(size, held)
+        return 1 << held.bit_length() - 1 if self.playback.needs(held * _FRAME_SECONDS) else 0
 
 
 class Code2Wav:
-    def __init__(self, vocoder: Vocoder, max_batch_size: int) -> None:
+    def __init__(self, vocoder: Vocoder, max_batch_size: int, scheduling: Scheduling) -> None:
+        self._scheduling = scheduling
         self._vocoder, self._streams = vocoder, Streams(vocoder, max_batch_size)
         self._replies: dict[str, _Reply] = {}
         place, limits = vocoder.place, {"max_batch_size": max_batch_size}
         self.info = StageInfo(str(place.device), place.dtype_name, sample_rate=SAMPLE_RATE, limits=limits)
 
     def add(self, job: Job) -> None:
-        self._replies[job.id] = _Reply(job)
+        self._replies[job.id] = _Reply(job, Playback(self._scheduling))
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         reply = self._replies[job.id]
@@ -75,11 +80,12 @@ class Code2Wav:
         self._replies.pop(job.id, None)
 
     def step(self) -> bool:
-        """The smallest chunk that is due goes first, and takes those of its size along."""
-        ready = {reply: (reply.frames > 0, due) for reply in self._replies.values() if (due := reply.due)}
+        """The chunk with the earliest deadline goes first, and takes those of its size along."""
+        replies = sorted(self._replies.values(), key=lambda reply: reply.playback.deadline)
+        ready = {reply: (reply.frames > 0, due) for reply in replies if (due := reply.due)}
         if not ready:
             return False
-        shape = min(ready.values())
+        shape = next(iter(ready.values()))
         batch = [reply for reply in ready if ready[reply] == shape][: self._streams.room(shape[1])]
         for reply in batch:
             reply.job.begin()
@@ -92,7 +98,7 @@ class Code2Wav:
         for reply, samples in zip(batch, sounds, strict=True):
             with reply.job.guard():
                 reply.job.emit(Audio(reply.job.id, to_array(samples), SAMPLE_RATE))
-            self._replies[reply.job.id] = self._replies.pop(reply.job.id)  # to the back of the line
+            reply.playback.sent(len(samples) / SAMPLE_RATE)
             self._finish_if_done(reply)
 
     def _finish_if_done(self, reply: _Reply) -> None:
@@ -106,4 +112,6 @@ def load(stage: StageConfig) -> Code2Wav:
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Code2Wav:
     place = Placement.fused(stage, weights["code_embedding.weight"].dtype, few_rows=False)
-    return Code2Wav(Vocoder(config.code2wav_config, weights, place), stage.max_batch_size or 32)
+    return Code2Wav(
+        Vocoder(config.code2wav_config, weights, place), stage.max_batch_size or 32, stage.scheduling
+    )

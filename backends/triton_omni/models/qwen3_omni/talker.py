@@ -15,7 +15,7 @@ from triton_omni.models.qwen3_omni import KINDS
 from triton_omni.models.qwen3_omni.checkpoint import fetch_part, open_part
 from triton_omni.models.qwen3_omni.checkpoint import write_tiny as write_tiny
 from triton_omni.models.qwen3_omni.talker_model import TalkerModel, ThinkersPrompt
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import Scheduling, StageConfig
 
 fetch = partial(fetch_part, "talker")
 
@@ -26,8 +26,8 @@ class Qwen3Talker(Talker):
     default_voice = "ethan"
     frame_ms = 80
 
-    def __init__(self, model: TalkerModel, limits: Limits) -> None:
-        super().__init__(model.transformer, model, model.voices, limits)
+    def __init__(self, model: TalkerModel, limits: Limits, scheduling: Scheduling) -> None:
+        super().__init__(model.transformer, model, model.voices, limits, scheduling)
         self._model = model
 
     def open(self, spans: Mapping[str, Tensor], voice: str) -> Opening:
@@ -46,4 +46,5 @@ def load(stage: StageConfig) -> Talker:
 
 def build(stage: StageConfig, config: Any, weights: Weights) -> Talker:
     model = TalkerModel(config, weights, Placement.fused(stage, weights["codec_head.weight"].dtype))
-    return Qwen3Talker(model, Limits.choose(stage, config.talker_config.text_config, model.transformer))
+    limits = Limits.choose(stage, config.talker_config.text_config, model.transformer)
+    return Qwen3Talker(model, limits, stage.scheduling)
