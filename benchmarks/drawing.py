@@ -1,7 +1,9 @@
 """A random Qwen-Image whose transformer has 100 M parameters, and the plain Diffusers loop on it."""
 
 import statistics
+import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,9 @@ import torch
 from diffusers import QwenImagePipeline
 
 from benchmarks.plain import DTYPES, seconds_of, warm_seconds
-from benchmarks.workloads import DRAWING, GUIDANCE, PROMPTS
+from benchmarks.rows import Row, more, sooner
+from benchmarks.running import DEVICE, apart, server
+from benchmarks.workloads import DRAWING, GUIDANCE, PROMPTS, USERS, numbered
 from triton_omni.models.qwen_image.tiny import tiny_pipeline
 
 _TRANSFORMER = {
@@ -45,3 +49,18 @@ def plain_drawing(folder: Path, device: str) -> tuple[str, float]:
         draw(best, prompt, num_inference_steps=2)
     seconds = [seconds_of(partial(draw, best, prompt)) for prompt in PROMPTS]
     return str(best).removeprefix("torch."), statistics.median(seconds)
+
+
+def rows(folder: Path) -> Iterator[Row]:
+    if not folder.exists():
+        apart(write_drawer, folder)
+    dtype, theirs = apart(plain_drawing, folder, DEVICE)
+    print(f"Diffusers: {dtype}", file=sys.stderr)
+    request = {"modalities": ["image"], "stages": {"diffusion": DRAWING | {"guidance_scale": GUIDANCE}}}
+    with server("qwen-image", f"--model={folder}") as load:
+        first, *later = (sample.total for sample in load(PROMPTS, 1, warm=False, **request).samples)
+        together = load(numbered("Q", 2 * PROMPTS), USERS, warm=False, **request).requests_per_second
+    ours = statistics.median(later)
+    yield sooner("Qwen-Image, 1 user: time for a picture", "Diffusers", theirs, ours, 1 / 1.05)
+    yield more(f"the same, {USERS} users: pictures per second", "Diffusers", 1 / theirs, together, 1.2)
+    yield sooner("the first picture after ready", "the later ones", ours, first, 1 / 1.1)

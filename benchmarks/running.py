@@ -25,13 +25,19 @@ def apart(function: Callable[..., T], *arguments: object) -> T:
 
 
 @contextmanager
-def server(*arguments: str) -> Iterator[Callable[..., Report]]:
+def running(*arguments: str) -> Iterator[str]:
+    """Gives its gRPC address."""
     parser = argparse.ArgumentParser()
     add_pipeline_arguments(parser)
-    with launched(parser.parse_args(arguments), Address.unused()) as (_, running):
+    with launched(parser.parse_args(arguments), Address.unused()) as (_, triton):
+        yield f"{triton.address.host}:{triton.address.grpc_port}"
+
+
+@contextmanager
+def server(*arguments: str) -> Iterator[Callable[..., Report]]:
+    with running(*arguments) as url:
 
         def load(prompts: list[str], users: int, warm: bool = True, **request: Any) -> Report:
-            url = f"{running.address.host}:{running.address.grpc_port}"
             requests = [{"text": prompt, "seed": seed, **request} for seed, prompt in enumerate(prompts)]
             if warm:  # as the baseline is, by its search for its settings
                 measure(url, [each | {"text": "Hello."} for each in requests[:users]], users)

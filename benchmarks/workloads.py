@@ -1,5 +1,7 @@
 """What both sides are asked."""
 
+from typing import Any
+
 PROMPTS = [
     "Explain why the sky is blue.",
     "Tell me about the history of Rome.",
@@ -12,6 +14,7 @@ PROMPTS = [
 ]
 USERS = len(PROMPTS)
 VOICE_TOKENS = 80
+VOICE_LENGTH: dict[str, Any] = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKENS}
 OMNI_TOKENS, OMNI_FRAMES = 16, 50
 DRAWING = {"height": 256, "width": 256, "num_inference_steps": 20, "negative_prompt": "blurry, dull"}
 GUIDANCE = 4.0

@@ -15,6 +15,8 @@ from triton_omni.engines.decoder.sampling import Filters, sample
 from triton_omni.engines.linear import Linear, Norm
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -168,3 +170,17 @@ def test_a_convolution_reads_its_windows_in_place(fused, size, dilation):
         expected = torch.conv1d(x.mT, kernel, bias, dilation=dilation).mT.contiguous()
     layer = Linear(kernel.mT.flatten(1), bias, fused)
     assert_near(layer.convolve(fused.put(x), size, dilation, fused.put(expected)), 2 * expected)
+
+
+@pytest.mark.parametrize("outputs", [33, 64])
+def test_int8_weights_are_each_outputs_own_rounding(outputs):
+    weight, bias, x = (
+        torch.randn(outputs, 50) * torch.rand(outputs, 1),
+        torch.randn(outputs),
+        torch.randn(7, 50),
+    )
+    steps = weight.abs().amax(1, keepdim=True) / 127
+    place = Placement.fused(StageConfig("", dtype="int8"), torch.float32)
+    assert_near(Linear(weight, bias, place)(x), x @ ((weight / steps).round() * steps).T + bias)
+    with pytest.raises(SetupError, match="int8 is for"):
+        Placement.choose(StageConfig("", dtype="int8"), torch.float32)

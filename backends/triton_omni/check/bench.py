@@ -56,11 +56,12 @@ class Bench:
 
     @cached_property
     def bandwidth(self) -> float:
-        """Bytes in a second, read and written, of a copy far larger than any cache."""
+        """Bytes in a second, of a copy or of a sum, whichever is more. Both are far larger than any cache."""
         source = torch.rand(2**28 if self.on_gpu else 2**26, device=self.device)
         target, copies = torch.empty_like(source), 10
+        copying = self.seconds(lambda: [target.copy_(source) for _ in range(copies)]) / 2
         return (
-            2 * copies * source.nbytes / self.seconds(lambda: [target.copy_(source) for _ in range(copies)])
+            copies * source.nbytes / min(copying, self.seconds(lambda: [source.sum() for _ in range(copies)]))
         )
 
     def release(self) -> int:

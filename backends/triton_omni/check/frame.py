@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Qwen3OmniMoeTalkerForConditionalGeneration
 
 from triton_omni.check.alone import Jobs
 from triton_omni.check.bench import Bench
@@ -29,15 +30,15 @@ def run(bench: Bench) -> Iterator[Finding]:
     for users in USERS:
         ours, floor = (
             seconds(bench, stage, model.config, users, frames),
-            _bytes(model, users) / bench.bandwidth,
+            bytes_read(model.config, users) / bench.bandwidth,
         )
         figures = 1e3 * ours, 1e3 * floor, ours / floor, users / ours, users * plain / ours
         rows.append(
             [str(users), *(f"{f:.{digits}f}" for f, digits in zip(figures, (2, 2, 2, 0, 1), strict=True))]
         )
     title = (
-        f"A frame of the talker. transformers takes {1e3 * plain:.1f} ms for one user at a time, with "
-        f"{kernel} experts.\nThe floor is the weights read at the {bench.bandwidth / 1e9:.0f} GB/s of a copy."
+        f"A frame of the talker. transformers takes {1e3 * plain:.1f} ms for one user, with "
+        f"{kernel} experts.\nThe floor is the weights read at the measured {bench.bandwidth / 1e9:.0f} GB/s."
     )
     yield Table(title, rows)
 
@@ -72,11 +73,13 @@ def _plain_seconds(bench: Bench, model: Any, frames: int) -> float:
     return statistics.median(after - before for before, after in pairwise(times[1:]))
 
 
-def _bytes(model: Any, users: int) -> float:
-    """Of the weights that a frame reads. Users are taken to choose their experts evenly and apart."""
-    config, total = model.config.talker_config, 0.0
+def bytes_read(whole: Any, users: int) -> float:
+    """Of a frame's weights, in bfloat16. Users are taken to choose their experts evenly and apart."""
+    config, total = whole.talker_config, 0.0
+    with torch.device("meta"):
+        model = Qwen3OmniMoeTalkerForConditionalGeneration._from_config(config, dtype=torch.bfloat16)
     unchosen = (1 - config.text_config.num_experts_per_tok / config.text_config.num_experts) ** users
-    for name, weight in model.talker.named_parameters():
+    for name, weight in model.named_parameters():
         if name.startswith("code_predictor.model.layers"):
             total += weight.nbytes * (config.num_code_groups - 1)
         elif ".experts." in name:

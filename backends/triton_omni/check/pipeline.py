@@ -47,7 +47,7 @@ def measure(bench: Bench, config: dict[str, Any]) -> Iterator[Finding]:
         rows += [[str(users), *figures(line, users)] for users in USERS]
     title = (
         f"The whole pipeline: prompts of {len(prompt['input_ids'])} tokens, all sent at once, and replies of "
-        f"{TOKENS} tokens and {FRAMES} frames.\ntransformers serves one user at a time, "
+        f"{TOKENS} tokens and {FRAMES} frames.\ntransformers has one user, "
         f"with {kernels} experts."
     )
     yield Table(title, [*rows, ["transformers", *plain]])

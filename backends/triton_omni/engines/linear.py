@@ -29,7 +29,7 @@ class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None, place: Placement) -> None:
         self.outputs = weight.shape[0]
         self._kernels, self._prepacked = place.kernels, place.prepacked
-        self._matrix = place.kernels.Matrix(weight, bias) if place.in_panels else None
+        self._matrix = place.kernels.Matrix(weight, bias, place.int8) if place.in_panels else None
         if self._matrix:
             return
         self._fused = place.kernels and weight.shape[1] <= _MOST_FUSED_INPUTS

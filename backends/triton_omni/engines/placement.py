@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from triton_omni.engines.kernels import kernels_for
+from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import StageConfig
 
 
@@ -16,11 +17,14 @@ class Placement:
     # oneDNN's kernels on weights that are laid out for them once. Without it, a CPU runs a GPU's code.
     prepacked: bool = False
     kernels: Any = None  # `engines.kernels.gpu` or `.cpu`, which go before those
+    int8: bool = False  # matrices are rounded to it, with a scale for each output
 
     @classmethod
     def choose(cls, config: StageConfig, stored: torch.dtype) -> "Placement":
         """`auto` is the checkpoint's dtype on a GPU. On a CPU it is the fastest that is no coarser."""
         device = torch.device(config.device)
+        if config.dtype == "int8":
+            raise SetupError("int8 is for native thinkers, talkers and vocoders, on a CPU that has g++")
         if config.dtype != "auto":
             dtype = getattr(torch, config.dtype)
         elif device.type != "cpu" or (stored == torch.bfloat16 and _cpu_multiplies_bfloat16()):
@@ -32,7 +36,10 @@ class Placement:
     @classmethod
     def fused(cls, config: StageConfig, stored: torch.dtype, few_rows: bool = True) -> "Placement":
         """A CPU's kernels add in float32. That beats its bfloat16 where a step has few rows."""
-        place, kernels = cls.choose(config, stored), kernels_for(torch.device(config.device))
+        kernels = kernels_for(device := torch.device(config.device))
+        if config.dtype == "int8" and kernels and device.type == "cpu":
+            return cls(device, torch.float32, kernels=kernels, int8=True)
+        place = cls.choose(config, stored)
         if place.device.type == "cpu" and kernels and few_rows and config.dtype == "auto":
             place = replace(place, dtype=torch.float32)
         usable = place.device.type != "cpu" or place.dtype == torch.float32
@@ -45,7 +52,7 @@ class Placement:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)

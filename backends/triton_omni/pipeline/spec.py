@@ -37,7 +37,7 @@ class StageSpec(Struct, frozen=True):
     remote: list[str] = msgspec.field(default_factory=list)  # other servers that run it
     engine: Literal["auto", "vllm", "native"] = "auto"
     engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     gpu_memory_gb: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     max_batch_size: _Positive | None = None

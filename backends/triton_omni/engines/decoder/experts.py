@@ -1,6 +1,7 @@
 """A mixture-of-experts layer."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,14 +31,14 @@ class MixtureOfExperts:
             pieces = _cut(weights / "shared_expert", down.shape[2])
             gate_up, down = torch.cat([gate_up, pieces[0]]), torch.cat([down, pieces[1]])
         self._shared = torch.arange(self._count, len(down), device=place.device)
-        self._router = Linear.load(place, *gates)
+        self._router = Linear.load(replace(place, int8=False), *gates)
         if place.in_panels:
-            self._matrices = place.kernels.Matrix(gate_up), place.kernels.Matrix(down)
+            self._matrices = [place.kernels.Matrix(each, int8=place.int8) for each in (gate_up, down)]
         elif place.prepacked:
             self._experts: PackedExperts | StackedExperts = PackedExperts(gate_up, down, place)
         else:
             self._experts = stacked = StackedExperts(gate_up, down, place)
-            self._matrices = stacked.gate_up.mT, stacked.down.mT
+            self._matrices = [stacked.gate_up.mT, stacked.down.mT]
 
     def __call__(self, x: Tensor, norm: Norm) -> Tensor:
         """`x` [tokens, hidden] plus what the experts make of its norm."""

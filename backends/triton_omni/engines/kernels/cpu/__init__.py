@@ -47,13 +47,19 @@ def _at(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None
 class Matrix:
     """weight [outputs, inputs] or [experts, outputs, inputs], laid out as `matrix.h` says."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> None:
         weight = (weight if weight.dtype is torch.bfloat16 else weight.float()).contiguous()
+        self._scales = None
+        if int8:
+            scales = weight.abs().amax(-1, keepdim=True).float().clamp_(min=1e-30) / 127
+            weight = (weight / scales).round_().to(torch.int8)
+            self._scales = Matrix(scales)._panels
         self.outputs, self.inputs = weight.shape[-2:]
         experts = weight.shape[:-2].numel()
-        self._panels = weight.new_empty(experts, -(-self.outputs // 16), self.inputs, 16)
+        self._panels: Tensor = weight.new_empty(experts, -(-self.outputs // 16), self.inputs, 16)
         self._bias = None if bias is None else bias.float().contiguous()
-        fields = self._panels.data_ptr(), _at(self._bias) or 0, self.outputs, self.inputs, weight.itemsize
+        pointers = self._panels.data_ptr(), _at(self._bias) or 0, _at(self._scales) or 0
+        fields = *pointers, self.outputs, self.inputs, weight.itemsize
         self._struct = (ctypes.c_long * len(fields))(*fields)
         self.address = ctypes.addressof(self._struct)
         _pack(self.address, weight.data_ptr(), experts, _threads())

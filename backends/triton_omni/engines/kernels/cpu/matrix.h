@@ -4,8 +4,11 @@
 // so that a gate meets its partner. A row's sums have one order in any batch, so its neighbours cannot change it.
 #pragma once
 
-#include <type_traits>
+#include <array>
 #include <vector>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "maths.h"
 #include "pool.h"
@@ -16,6 +19,7 @@ using Words = uint32_t __attribute__((vector_size(32)));
 struct Matrix {
   void* panels;       // [experts, panels, inputs, 16]
   const float* bias;  // [outputs], or none
+  const float* scales;  // of int8 weights: [experts, panels, 16]
   long outputs, inputs, weight_bytes;
 
   long half() const { return (outputs + 1) / 2; }
@@ -48,6 +52,15 @@ inline void widen(const uint16_t* weights, Floats& first, Floats& second) {  // 
   Words pairs;
   std::memcpy(&pairs, weights, 32);
   first = Floats(pairs << 16), second = Floats(pairs & 0xffff0000);
+}
+
+inline void widen(const int8_t* weights, Floats& first, Floats& second) {
+#ifdef __AVX2__
+  first = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(weights)));
+  second = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(weights + 8)));
+#else
+  for (int i = 0; i < 8; i++) first[i] = weights[i], second[i] = weights[8 + i];
+#endif
 }
 
 // Meanwhile it fetches its part of the next panel, `step` bytes for each input.
@@ -95,13 +108,17 @@ inline void finish(const Matrix& matrix, const Row& row, long panel, bool gated,
 template <class Weight>
 void through_panel(const Matrix& matrix, Block block, long panel, Form form) {
   constexpr decltype(&tile<1, Weight>) tiles[] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
-  auto weights = static_cast<const Weight*>(matrix.panels) + (block.expert * matrix.count() + panel) * matrix.inputs * 16;
+  long place = (block.expert * matrix.count() + panel) * 16;
+  auto weights = static_cast<const Weight*>(matrix.panels) + place * matrix.inputs;
+  Floats scales[2];
+  if (sizeof(Weight) == 1) widen(matrix.scales + place, scales[0], scales[1]);
   auto next = reinterpret_cast<const char*>(weights + matrix.inputs * 16);
   long passes = (block.count + TILE_ROWS - 1) / TILE_ROWS, step = (16 * sizeof(Weight) + passes - 1) / passes;
   for (long done = 0; passes; passes--, next += step * matrix.inputs) {
     long size = (block.count - done) / passes;
     Floats sums[2 * TILE_ROWS];
     tiles[size - 1](block.rows + done, weights, matrix.inputs / form.taps, form, next, step, sums);
+    for (long i = 0; sizeof(Weight) == 1 && i < 2 * size; i++) sums[i] *= scales[i % 2];
     for (long r = 0; r < size; r++) finish(matrix, block.rows[done++], panel, form.gated, sums + 2 * r);
   }
 }
@@ -116,7 +133,8 @@ inline void cut(const Row* rows, long count, long expert, std::vector<Block>& bl
 inline void multiply(const Matrix& matrix, const std::vector<Block>& blocks, Form form, int threads) {
   long panels = matrix.count(), rows = 0;
   for (Block block : blocks) rows += block.count;
-  auto through = matrix.weight_bytes == 2 ? through_panel<uint16_t> : through_panel<float>;
+  constexpr std::array by_size = {through_panel<int8_t>, through_panel<uint16_t>, through_panel<float>};
+  auto through = by_size[matrix.weight_bytes / 2];
   pool.run(blocks.size() * panels, rows * matrix.outputs * matrix.inputs / 4, threads, [&](long first, long last) {
     for (long item = first; item < last; item++) through(matrix, blocks[item / panels], item % panels, form);
   });

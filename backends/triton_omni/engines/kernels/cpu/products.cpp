@@ -37,7 +37,7 @@ extern "C" void pack(const Matrix* matrix, const void* source, long experts, lon
   // Huge pages are read a tenth faster.
   long bytes = experts * matrix->count() * matrix->inputs * 16 * matrix->weight_bytes;
   madvise(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(matrix->panels) & -4096), bytes, MADV_HUGEPAGE);
-  auto pack_one = matrix->weight_bytes == 2 ? pack_panel<uint16_t> : pack_panel<float>;
+  auto pack_one = std::array{pack_panel<int8_t>, pack_panel<uint16_t>, pack_panel<float>}[matrix->weight_bytes / 2];
   pool.run(experts * matrix->count(), matrix->outputs * matrix->inputs, threads, [&](long first, long last) {
     for (long item = first; item < last; item++) pack_one(*matrix, source, item);
   });

@@ -1,0 +1,54 @@
+"""What `dtype: int8` gains and loses on the `voice` preset's thinker."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.rows import Row, more
+from benchmarks.running import apart, server
+from benchmarks.workloads import PROMPTS, VOICE_LENGTH
+from triton_omni.engines.decoder.paged import PagedCache
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.thinker.loading import read_source
+from triton_omni.engines.thinker.model import LanguageModel
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.models import catalog
+from triton_omni.pipeline.file import read_pipeline
+from triton_omni.protocol.kinds import StageConfig
+
+_TOKENS = 1024
+_TEXT = Path(__file__).parent.parent / "docs" / "architecture.md"
+
+
+def rows() -> Iterator[Row]:
+    rates = []
+    for dtype in ("auto", "int8"):
+        with server("voice", "--device=cpu", f"--set=thinker.dtype={dtype}") as load:
+            rates.append(load(PROMPTS, 1, **VOICE_LENGTH).tokens_per_second)
+    against = "its stored weights"
+    yield more("SmolLM2 in int8, 1 user: tokens per second", against, rates[0], rates[1], None)
+    (exact, chosen), (rounded, choices) = (apart(_read, dtype) for dtype in ("auto", "int8"))
+    yield Row("the same: perplexity", against, f"{exact:.1f}", f"{rounded:.1f}", exact / rounded, None)
+    same = int((torch.tensor(chosen) == torch.tensor(choices)).sum())
+    yield more("the same: likeliest tokens that agree", against, len(chosen), same, None)
+
+
+@torch.inference_mode()
+def _read(dtype: str) -> tuple[float, list[int]]:
+    """The text's perplexity, and the likeliest token after each of its tokens."""
+    kinds = catalog()
+    folder = kinds["chat.thinker"].fetch(read_pipeline("voice", kinds).model_of("thinker"))
+    source, place = (
+        read_source(folder, ChatTokenizer(folder)),
+        Placement.fused(StageConfig("", dtype=dtype), torch.bfloat16),
+    )
+    model = LanguageModel(source.config, source.weights, place, frozenset())
+    ids = AutoTokenizer.from_pretrained(folder).encode(_TEXT.read_text())[: _TOKENS + 1]
+    stack, cache, pages = model.transformer, PagedCache(model.transformer, _TOKENS), list[int]()
+    cache.grow(pages, _TOKENS)
+    attend = cache.prefilling([(pages, 0, _TOKENS)])
+    logits = model.logits(stack(model.embed(ids[:-1]), stack.rope(torch.arange(_TOKENS)), attend)[0])
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]))
+    return float(loss.exp()), logits.argmax(1).tolist()

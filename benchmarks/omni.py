@@ -1,0 +1,116 @@
+"""Qwen3-Omni with random weights, at real size and tiny: its stages alone, and through Triton."""
+
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import Qwen3OmniMoeConfig
+
+from benchmarks import plain_omni
+from benchmarks.real_size import write_real_size
+from benchmarks.rows import Row, more, sooner
+from benchmarks.running import DEVICE, apart, server
+from benchmarks.workloads import OMNI_FRAMES, OMNI_TOKENS, PROMPTS, USERS, numbered
+from triton_omni.check import frame
+from triton_omni.check.bench import Bench
+from triton_omni.check.code2wav import streamed
+from triton_omni.check.line import Line, Request, loaders
+from triton_omni.check.qwen3_omni import KINDS
+from triton_omni.models.qwen3_omni import code2wav, talker
+from triton_omni.models.qwen3_omni.tiny import write_omni
+
+_AUDIO_SECONDS = OMNI_FRAMES * 0.08
+_THINKER: dict[str, Any] = {"temperature": 0, "max_tokens": OMNI_TOKENS, "ignore_eos": True}
+_TALKER = {"max_tokens": OMNI_FRAMES, "ignore_eos": True}
+_REQUEST = _THINKER | {"modalities": ["text", "audio"], "stages": {"talker": _TALKER}}
+_ONE_GPU = ("--set=talker.gpus=[0]", "--set=code2wav.gpus=[0]")
+_IN_TURN, _BATCHED = "transformers", "transformers, one batch"
+_TINY_ROUNDS = 10
+
+
+class Stages(NamedTuple):
+    floor: float
+    frame: float
+    shared_frame: float
+    decode: float
+
+
+def real_size(folder: Path) -> Iterator[Row]:
+    if not folder.exists():
+        print(f"Writing 9 GB of random weights to {folder}", file=sys.stderr)
+        apart(write_real_size, folder)
+    plain = apart(plain_omni.measure, folder, DEVICE)
+    print(f"transformers: {plain.settings}", file=sys.stderr)
+    ours = apart(stages_alone, folder)
+    work = "talker and code predictor, 1 user: time for a frame"
+    yield sooner(work, "the floor", ours.floor, ours.frame, 0.5)
+    work, rate = f"the same, {USERS} users: frames per second", USERS / ours.shared_frame
+    yield more(work, _IN_TURN, 1 / plain.alone.frame, rate, 6)
+    yield more("the same", _BATCHED, USERS / plain.batched.frame, rate, None)
+    yield sooner(
+        f"code2wav, {OMNI_FRAMES} frames, streamed", "one whole decode", plain.decode, ours.decode, 1.3
+    )
+
+    with server("qwen3-omni", f"--model={folder}", *_ONE_GPU) as load:
+        alone, together = load(PROMPTS[:3], 1, **_REQUEST), load(numbered("Q", PROMPTS), USERS, **_REQUEST)
+    assert alone.first_audio
+    yield sooner(
+        "Qwen3-Omni through Triton: first audio", _IN_TURN, plain.alone.seconds, alone.first_audio.p50, 15
+    )
+    work, theirs = "the same, 1 user: audio per second", _AUDIO_SECONDS / plain.alone.seconds
+    yield more(work, _IN_TURN, theirs, alone.audio_seconds_per_second, 1.5)
+    yield from _many(f"the same, {USERS} users", plain, together.audio_seconds_per_second, 4)
+
+
+def tiny(folder: Path) -> Iterator[Row]:
+    if not folder.exists():
+        apart(write_omni, folder)
+    plain = apart(plain_omni.measure, folder, DEVICE)
+    print(f"transformers: {plain.settings}", file=sys.stderr)
+    inside = apart(in_one_process, folder)
+    with server("qwen3-omni", f"--model={folder}", *_ONE_GPU) as load:
+        ours = statistics.median(
+            load(numbered(str(n), PROMPTS), USERS, warm=not n, **_REQUEST).audio_seconds_per_second
+            for n in range(_TINY_ROUNDS)
+        )
+    yield from _many(f"tiny Qwen3-Omni through Triton, {USERS} users", plain, ours, 10)
+    yield more("the same", "our engines in one process", inside, ours, 0.8)
+
+
+def _many(work: str, plain: plain_omni.Baseline, ours: float, target: float) -> Iterator[Row]:
+    yield more(f"{work}: audio per second", _IN_TURN, _AUDIO_SECONDS / plain.alone.seconds, ours, target)
+    yield more("the same", _BATCHED, USERS * _AUDIO_SECONDS / plain.batched.seconds, ours, None)
+
+
+def _bench(folder: Path) -> Bench:
+    return Bench(torch.device("cuda:0" if DEVICE == "cuda" else "cpu"), folder)
+
+
+@torch.inference_mode()
+def stages_alone(folder: Path) -> Stages:
+    bench, config = _bench(folder), Qwen3OmniMoeConfig.from_pretrained(folder)
+    speaker, vocoder = talker.load(bench.stage(folder)), code2wav.load(bench.stage(folder))
+    codes = torch.randint(config.code2wav_config.codebook_size, (1, OMNI_FRAMES, 16))
+    return Stages(
+        frame.bytes_read(config, 1) / bench.bandwidth,
+        frame.seconds(bench, speaker, config, 1, OMNI_FRAMES),
+        frame.seconds(bench, speaker, config, USERS, OMNI_FRAMES),
+        bench.seconds(partial(streamed, vocoder, codes)),
+    )
+
+
+def in_one_process(folder: Path) -> float:
+    bench, rates = _bench(folder), []
+    with Line(loaders(bench.stage(folder), *KINDS), bench.device) as line:
+        for turn in range(1 + _TINY_ROUNDS):
+            prompts, start = numbered(str(turn), PROMPTS), time.perf_counter()
+            line.run(
+                [Request(each, [_THINKER, _TALKER, {}], frozenset({"text", "audio"})) for each in prompts]
+            )
+            rates.append(USERS * _AUDIO_SECONDS / (time.perf_counter() - start))
+    return statistics.median(rates[1:])
