@@ -1,4 +1,4 @@
-"""The native and vLLM thinkers side by side, on the same weights. Run it where vLLM is installed."""
+"""The native and vLLM thinkers beside llama.cpp, on the same weights. Run it where vLLM is installed."""
 
 import argparse
 import statistics
@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from benchmarks import llama_cpp
 from benchmarks.running import DEVICE, apart, server
 from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS, numbered
 from triton_omni.cli.measure import Report
@@ -82,27 +83,30 @@ def tap_cost(model: str) -> dict[int, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=llama_cpp.MODEL)
     model = parser.parse_args().model
     runs = [served(engine, model) for engine in ("native", "vllm")]
     costs = apart(tap_cost, model)
+    theirs = llama_cpp.rates(fetch(model)) if model == llama_cpp.MODEL and DEVICE == "cpu" else {}
 
     def row(*cells: str) -> None:
         print("|", " | ".join(cells), "|")
 
-    row("work", "native", "vLLM", "target")
-    row(*4 * ["---"])
-    for users, reports in (
-        ("1 user", [run[0] for run in runs]),
-        (f"{USERS} users", [run[1] for run in runs]),
+    row("work", "native", "vLLM", "llama.cpp", "target")
+    row(*5 * ["---"])
+    for count, users, reports in (
+        (1, "1 user", [run[0] for run in runs]),
+        (USERS, f"{USERS} users", [run[1] for run in runs]),
     ):
         firsts = (f"{1000 * each.first_text.p50:,.0f} ms" if each.first_text else "" for each in reports)
-        row(f"{users}: first token", *firsts, "")
-        row(f"{users}: tokens per second", *(f"{each.tokens_per_second:.3g}" for each in reports), "")
+        row(f"{users}: first token", *firsts, "", "")
+        rates = (f"{each.tokens_per_second:.3g}" for each in reports)
+        row(f"{users}: tokens per second", *rates, f"{theirs[count]:.3g}" if theirs else "not run", "")
     turns = (f"{1000 * last:.0f} / {1000 * first:.0f} ms = {last / first:.2f}" for *_, first, last in runs)
-    row(f"first token, turn {TURNS} over turn 1", *turns, f"at most {TURN_TARGET}")
+    row(f"first token, turn {TURNS} over turn 1", *turns, "", f"at most {TURN_TARGET}")
     for count, cost in costs.items():
-        row(f"tapping every row, batch of {count}: added time", "", f"{cost:.1f}%", f"under {TAP_TARGET}%")
+        work = f"tapping every row, batch of {count}: added time"
+        row(work, "", f"{cost:.1f}%", "", f"under {TAP_TARGET}%")
     slow_turn = any(last > TURN_TARGET * first for *_, first, last in runs)
     return int(slow_turn or max(costs.values()) >= TAP_TARGET)
 

@@ -2,28 +2,24 @@
 
 import argparse
 import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from triton_omni.cli import connection
-from triton_omni.cli.measure import measure
+from triton_omni.cli.measure import Report, measure
+from triton_omni.cli.perf_analyzer import analyze, find_binary
 from triton_omni.cli.reply import note, printable
+from triton_omni.cli.summary import write_summary
 from triton_omni.cli.tables import format_reports
+from triton_omni.cli.workload import DEFAULT_MAX_TOKENS, WARM_UP_PROMPT, prompts, request_options
 from triton_omni.protocol.errors import SetupError
 from triton_omni_client import OmniClient
 
-PROMPTS = (
-    "Why is the sky blue?",
-    "Tell me a short story about a lighthouse keeper.",
-    "How do I make a good cup of tea?",
-    "Explain to a ten-year-old how an aeroplane stays in the air.",
-    "I have one free day in Lisbon and I like walking. What should I see?",
-    "What is the difference between weather and climate?",
-    "Give me three tips for sleeping better.",
-    "My bread comes out dense every time, although the dough rises well. What am I doing wrong?",
-)
-# Not among those that are measured, so that no cache holds one of them beforehand.
-_WARM_UP_PROMPT = "Say hello, and tell me what you can do."
-_DEFAULT_MAX_TOKENS = 80
 _ARGUMENTS_OF_STREAM = {
     "self",
     "text",
@@ -60,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt", action="append", metavar="TEXT", help="in place of the built-in ones; may be repeated"
     )
     parser.add_argument(
-        "--max-tokens", type=_count, metavar="N", help=f"the longest reply, in tokens ({_DEFAULT_MAX_TOKENS})"
+        "--max-tokens", type=_count, metavar="N", help=f"the longest reply, in tokens ({DEFAULT_MAX_TOKENS})"
     )
     parser.add_argument(
         "--sampling-parameters",
@@ -69,38 +65,77 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="""for every request, as in '{"ignore_eos": true}'""",
     )
+    parser.add_argument(
+        "--repeat-prompts", action="store_true", help="put no number before a prompt, so that caches serve it"
+    )
+    parser.add_argument(
+        "--perf-analyzer",
+        nargs="?",
+        const="perf_analyzer",
+        metavar="PROGRAM",
+        help="let NVIDIA's perf_analyzer send the load: this program, or the one on PATH",
+    )
+    parser.add_argument("--json", type=_new_file, metavar="FILE", help="write the figures as JSON too")
+    parser.add_argument(
+        "--chart", type=_chart_file, metavar="FILE", help="draw latency against load, as .svg or .png"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     most = max(args.concurrency)
     if args.requests and args.requests < most:
         raise SetupError(f"--requests {args.requests} cannot keep {most} users busy; give at least {most}")
-    options = dict(args.sampling_parameters)
-    if args.max_tokens:
-        options["max_tokens"] = args.max_tokens
-
-    with OmniClient(**connection.settings(args)) as client:
-        offered = client.describe().modalities
-        options["modalities"] = (
-            args.modalities or [m for m in ("text", "audio") if m in offered] or offered[:1]
+    send: Callable[..., Report] = measure
+    if args.perf_analyzer:
+        send = partial(analyze, find_binary(args.perf_analyzer))
+    settings = connection.settings(args)
+    with OmniClient(**settings) as client:
+        pipeline = client.describe()
+        options = request_options(
+            pipeline.modalities, args.modalities, args.max_tokens, args.sampling_parameters
         )
-        if "text" in offered:
-            options.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         note("Warming up...")
         # Bad options end the command here, and not after a whole run of failures.
-        for _ in client.stream(_WARM_UP_PROMPT, **options):
+        for _ in client.stream(WARM_UP_PROMPT, **options):
             pass
 
-    prompts = args.prompt or PROMPTS
     reports = []
     for concurrency in args.concurrency:
         count = args.requests or max(8, 2 * concurrency)
         note(f"Sending {count} requests, {concurrency} at a time...")
-        requests = [{"text": prompts[i % len(prompts)], **options} for i in range(count)]
-        reports.append(measure(requests=requests, concurrency=concurrency, **connection.settings(args)))
+        requests = [{"text": text, **options} for text in prompts(args.prompt, count, args.repeat_prompts)]
+        reports.append(send(requests=requests, concurrency=concurrency, **settings))
     note("")
-    print(printable(format_reports(reports)))
+    print(printable(format_reports(reports, pipeline.stages)))
+    if args.json:
+        write_summary(args.json, reports, pipeline, options, "perf_analyzer" if args.perf_analyzer else "sdk")
+    if args.chart:
+        from triton_omni.cli.chart import write_chart
+
+        write_chart(args.chart, reports)
     return int(any(report.failures for report in reports))
+
+
+def _new_file(text: str) -> Path:
+    """Checked now, and not after the run."""
+    file = Path(text)
+    if (
+        file.is_dir()
+        or not file.parent.is_dir()
+        or not os.access(file if file.exists() else file.parent, os.W_OK)
+    ):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}; name a file in a folder that exists")
+    return file
+
+
+def _chart_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".svg", ".png"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .svg or .png")
+    if not find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError(
+            f"it needs the `chart` extra, or: {sys.executable} -m pip install matplotlib"
+        )
+    return _new_file(text)
 
 
 def _count(text: str) -> int:
@@ -126,4 +161,6 @@ def _sampling_parameters(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError("""not a JSON object, such as '{"temperature": 0}'""")
     if misplaced := sorted(_ARGUMENTS_OF_STREAM & values.keys()):
         raise argparse.ArgumentTypeError(f"{misplaced[0]!r} is not a sampling parameter")
+    if values.get("n", 1) != 1 or values.get("output_kind", "delta") != "delta":
+        raise argparse.ArgumentTypeError("`n` and `output_kind` are fixed: it times one streamed reply")
     return values

@@ -2,17 +2,23 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from triton_omni.cli.bottleneck import Stages, limiting_stage, stage_shares
 from triton_omni.cli.measure import Percentiles, Report
 
 _WIDTH = 80
 
 
-def format_reports(reports: Sequence[Report]) -> str:
+def format_reports(reports: Sequence[Report], stages: Stages) -> str:
     """Columns about audio are left out where there was none."""
     spoken = any(report.first_audio for report in reports)
-    parts = (_latency(reports, spoken), _throughput(reports, spoken), _failures(reports))
+    parts = (
+        _latency(reports, spoken),
+        _throughput(reports, spoken),
+        _limits(reports, stages),
+        _failures(reports),
+    )
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
@@ -54,10 +60,29 @@ def _throughput(reports: Sequence[Report], spoken: bool) -> list[str]:
             "stalls": [str(len(report.stalls)) for report in reports],
             "stalled s": [f"{sum(report.stalls):.2f}" for report in reports],
         }
-    rows = zip(*columns.values(), strict=True)
+    return _table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _limits(reports: Sequence[Report], stages: Stages) -> list[str]:
+    shares = [stage_shares(report, stages) for report in reports]
+    if not (names := [name for name in stages if any(name in each for each in shares)]):
+        return []
+    rows = (
+        [
+            str(report.concurrency),
+            limiting_stage(each) or "-",
+            *(f"{each[name]:.0%}" if name in each else "-" for name in names),
+        ]
+        for report, each in zip(reports, shares, strict=True)
+    )
+    titles = ["users", "limited by".rjust(max(map(len, names))), *(name.rjust(4) for name in names)]
+    return ["the share of a request's time that each stage needs", *_table(titles, rows, gap=2)]
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], gap: int = 3) -> list[str]:
     return [
-        "   ".join(cell.rjust(len(title)) for title, cell in zip(columns, row, strict=True))
-        for row in (columns, *rows)
+        (" " * gap).join(cell.rjust(len(title)) for title, cell in zip(titles, row, strict=True))
+        for row in (titles, *rows)
     ]
 
 

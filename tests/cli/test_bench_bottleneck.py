@@ -1,0 +1,59 @@
+import json
+
+import pytest
+
+from triton_omni.cli.bottleneck import limiting_stage, stage_shares
+from triton_omni.cli.main import main
+from triton_omni.cli.measure import Report, Sample
+from triton_omni.cli.playback import Chunk
+from triton_omni_client import DoneEvent, StageMetrics, Usage
+
+STAGES = {
+    "thinker": {"from": None, "gives": ["text"]},
+    "talker": {"from": "thinker", "gives": []},
+    "code2wav": {"from": "talker", "gives": ["audio"]},
+    "diffusion": {"from": "thinker", "gives": ["image"]},
+}
+
+
+def simulate(costs):
+    """A reply of 100 pieces. Each stage takes its cost in ms for one, and diffusion waits for them all."""
+    ready, timings = [0] * 100, {}
+    for name in ("thinker", "talker", "code2wav"):
+        start, now = ready[0], 0
+        ready = [now := max(now, at) + costs[name] for at in ready]
+        timings[name] = start, now
+    timings["diffusion"] = timings["thinker"][1], timings["thinker"][1] + 100 * costs["diffusion"]
+    stages = {
+        name: StageMetrics(
+            finish_reason="stop", queued_ms=0, start_ms=start, first_output_ms=None, end_ms=end
+        )
+        for name, (start, end) in timings.items()
+    }
+    usage = Usage(prompt_tokens=1, completion_tokens=100, audio_seconds=8)
+    done = DoneEvent(request_id="r", index=0, finish_reason="stop", usage=usage, stages=stages)
+    total = max(end for _, end in timings.values()) / 1000
+    return Report(1, total, [Sample(None, [Chunk(at / 1000, 0.08) for at in ready], total, done)], [])
+
+
+@pytest.mark.parametrize("slow", STAGES)
+@pytest.mark.parametrize("cost", [13, 100], ids=["a little", "much"])
+def test_the_stage_that_is_slower_than_the_others_is_named(slow, cost):
+    report = simulate(dict.fromkeys(STAGES, 10) | {slow: cost})
+    shares = stage_shares(report, STAGES)
+    assert limiting_stage(shares) == slow
+    assert shares[slow] * report.elapsed == pytest.approx(100 * cost / 1000, rel=0.05)
+
+
+def test_no_stage_is_named_when_every_request_failed():
+    assert limiting_stage(stage_shares(Report(1, 1, [], []), STAGES)) is None
+
+
+@pytest.mark.parametrize(("tokens", "frames", "slow"), [(100, 1, "thinker"), (1, 50, "talker")])
+def test_a_real_server_is_limited_by_the_stage_with_all_the_work(omni_server, capsys, tokens, frames, slow):
+    lengths = {"ignore_eos": True, "stages": {"talker": {"max_tokens": frames, "ignore_eos": True}}}
+    options = [f"--max-tokens={tokens}", f"--sampling-parameters={json.dumps(lengths)}"]
+    assert main(["bench", "--url", omni_server.url, "--concurrency=2", "--requests=2", *options]) == 0
+    *_, titles, row = capsys.readouterr().out.splitlines()
+    assert titles.split()[-3:] == ["thinker", "talker", "code2wav"]
+    assert row.split()[:2] == ["2", slow]
