@@ -1,0 +1,1 @@
+"""An OpenAI-compatible API and a playground, on the SDK alone."""

@@ -1,0 +1,21 @@
+import pytest
+
+from tests.gateway.web import gateway
+
+
+@pytest.fixture(scope="session")
+def voice_web(voice_server):
+    with gateway(voice_server) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def omni_web(omni_server):
+    with gateway(omni_server) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def drawing_web(drawing_server):
+    with gateway(drawing_server, "--name=qwen_image") as url:
+        yield url
