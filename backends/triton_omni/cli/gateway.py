@@ -16,6 +16,9 @@ def run(args: argparse.Namespace) -> int:
     import uvicorn
 
     from triton_omni.gateway.app import create_app
+    from triton_omni.gateway.guards import Access
 
-    uvicorn.run(create_app(AsyncOmniClient(**connection.settings(args))), host=args.host, port=args.web_port)
+    uvicorn.run(
+        create_app(AsyncOmniClient(**connection.settings(args)), Access()), host=args.host, port=args.web_port
+    )
     return 0

@@ -4,12 +4,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
-from triton_omni.gateway import realtime
+from triton_omni.gateway import chat, images, pipeline, realtime, speech, transcriptions
+from triton_omni.gateway.errors import handle_errors
+from triton_omni.gateway.guards import Access, Guard
 from triton_omni_client import AsyncOmniClient
 
 
-def create_app(client: AsyncOmniClient) -> FastAPI:
+def create_app(client: AsyncOmniClient, access: Access) -> FastAPI:
     """Routes find the client in `app.state.client`. It is closed with the application."""
 
     @asynccontextmanager
@@ -19,5 +22,13 @@ def create_app(client: AsyncOmniClient) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None, openapi_url=None)
     app.state.client = client
-    app.include_router(realtime.router)
+    app.state.pipeline = pipeline.Pipeline(client)
+    handle_errors(app)
+    app.add_middleware(Guard, access=access)
+    if access.origins:  # outermost, since a preflight has no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for routes in (pipeline, chat, speech, transcriptions, images, realtime):
+        app.include_router(routes.router)
     return app

@@ -64,7 +64,8 @@ class FlowModel:
         self.batch_pixels = parts.options.max_pixels or (128 * patch) ** 2
         self._sizes = Sizes(patch, self.batch_pixels, family.max_patches * patch, parts.options.max_steps)
         self._side = min(64 * patch, self._sizes.largest_square)
-        self.info = StageInfo(str(self._place.device), self._place.dtype_name, limits=self._sizes.shown)
+        shown = self._sizes.shown | {"default_steps": min(STEPS, self._sizes.max_steps)}
+        self.info = StageInfo(str(self._place.device), self._place.dtype_name, limits=shown)
 
     def captions(self, params: DiffusionParams) -> tuple[str, ...]:
         return ("caption",) if self._negative(params) is None else ("caption", "companion")

@@ -64,6 +64,7 @@ class Diffusion:
         self, parts: Parts, model: Model, params: type[DiffusionParams], defaults: dict[str, Any]
     ) -> None:
         self._parts, self._model, self._params = parts, model, params
+        self._steps = defaults.get("num_inference_steps")
         warm_up(parts, model, defaults)
         self._planners, self._encoders = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._jobs: dict[str, _Work] = {}
@@ -141,6 +142,7 @@ class Diffusion:
 
     def _info(self) -> StageInfo:
         limits = self._model.info.limits | {"max_batch_size": self._parts.max_batch}
+        limits |= {"default_steps": int(self._steps)} if self._steps else {}
         return msgspec.structs.replace(self._model.info, adapters=tuple(self.list_loras()), limits=limits)
 
     def _open(self) -> list[_Work]:

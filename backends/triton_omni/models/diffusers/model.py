@@ -45,7 +45,8 @@ class PipelineModel:
             "true_cfg_scale" if "true_cfg_scale" in can.keywords and not distilled else "guidance_scale"
         )
         self.batch_pixels = can.sizes.max_pixels
-        shown = can.sizes.shown | {"max_images": can.max_images}
+        steps = min(can.default("num_inference_steps") or 50, can.sizes.max_steps)
+        shown = can.sizes.shown | {"max_images": can.max_images, "default_steps": steps}
         shown |= {"max_frames": can.max_frames} if can.video else {}
         self.info = StageInfo(
             str(self._place.device),

@@ -1,0 +1,24 @@
+"""`/v1/chat/completions`."""
+
+from fastapi import APIRouter, Request, Response
+
+from triton_omni.gateway.bodies import read_json
+from triton_omni.gateway.chat.completion import Completion
+from triton_omni.gateway.chat.request import ChatBody, arguments
+from triton_omni.gateway.chat.spoken import Spoken
+from triton_omni.gateway.pipeline import pipeline_of
+from triton_omni.gateway.responses import Streamed, whole
+
+router = APIRouter()
+_spoken = Spoken()
+
+
+@router.post("/v1/chat/completions")
+async def complete(request: Request) -> Response:
+    body, pipeline = await read_json(request, ChatBody), pipeline_of(request)
+    description = await pipeline.named(body.model)
+    asked = arguments(body, description) | {"messages": [_spoken.recalled(each) for each in body.messages]}
+    completion = Completion(body, description.name, _spoken)
+    if body.stream:
+        return Streamed(completion.chunks(pipeline.client, asked))
+    return await whole(request, completion.whole(pipeline.client, asked))

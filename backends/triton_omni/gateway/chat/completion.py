@@ -1,0 +1,154 @@
+"""A reply as OpenAI's chat completion, whole or in chunks."""
+
+import base64
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+from triton_omni.gateway.chat.request import ChatBody
+from triton_omni.gateway.chat.spoken import KEPT_SECONDS, Spoken, new_id
+from triton_omni.gateway.pipeline import timings
+from triton_omni.gateway.responses import event
+from triton_omni.gateway.sound import Encoder, encode_file
+from triton_omni_client import (
+    AsyncOmniClient,
+    AudioEvent,
+    DoneEvent,
+    Event,
+    Image,
+    ImageEvent,
+    ProgressEvent,
+    ReasoningEvent,
+    Reply,
+    TextEvent,
+    ToolCall,
+    ToolCallEvent,
+    TranscriptEvent,
+    Video,
+    VideoEvent,
+)
+
+Json = dict[str, Any]  # in which bytes become base64
+
+
+class Completion:
+    def __init__(self, body: ChatBody, model: str, spoken: Spoken) -> None:
+        self._body, self._spoken = body, spoken
+        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+
+    async def whole(self, client: AsyncOmniClient, asked: Json) -> Json:
+        reply = await client.generate(**asked)
+        choices = [
+            {"index": each.index, "message": await self._message(each), "finish_reason": _reason(each)}
+            | {"logprobs": None}
+            for each in reply.choices
+        ]
+        extras = {"usage": _usage(reply.choices), "triton_omni": timings(reply)}
+        return self._head | {"object": "chat.completion", "choices": choices} | extras
+
+    async def chunks(self, client: AsyncOmniClient, asked: Json) -> AsyncGenerator[bytes, None]:
+        head = self._head | {"object": "chat.completion.chunk"}
+        choices: defaultdict[int, _Deltas] = defaultdict(
+            lambda: _Deltas(self._body.audio_format, self._spoken)
+        )
+        ends: list[DoneEvent] = []
+
+        def chunk(index: int, delta: Json, reason: str | None = None, **extras: Any) -> bytes:
+            choice = {"index": index, "delta": delta, "finish_reason": reason, "logprobs": None}
+            return event(head | {"choices": [choice]} | extras)
+
+        async for each in client.stream(**asked):
+            if delta := await choices[each.index].of(each):
+                yield chunk(each.index, delta)
+            if isinstance(each, DoneEvent):
+                ends.append(each)
+                yield chunk(each.index, {}, _reason(each), triton_omni=timings(each))
+        if self._body.stream_options and self._body.stream_options.include_usage:
+            yield event(head | {"choices": [], "usage": _usage(ends)})
+        yield b"data: [DONE]\n\n"
+
+    async def _message(self, reply: Reply) -> Json:
+        content = reply.text or (None if reply.tool_calls else "")
+        message = reply.message | {"content": content, "refusal": None}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if (name := self._body.audio_format) and (reply.audio or not reply.tool_calls):
+            self._spoken.keep(audio_id := new_id(), reply.text)
+            file = await encode_file(name, reply.audio)
+            message["audio"] = {"id": audio_id, "data": file, "transcript": reply.text} | _expiry()
+        others = {"transcript": reply.transcript, "image": _url(reply.image), "video": _url(reply.video)}
+        if others := {key: value for key, value in others.items() if value is not None}:
+            message["triton_omni"] = others
+        return message
+
+
+class _Deltas:
+    """Of one choice. Clients join every string that they are sent, so the role and the id come once."""
+
+    def __init__(self, audio_format: str | None, spoken: Spoken) -> None:
+        self._encoder = Encoder(audio_format) if audio_format else None
+        self._spoken, self._audio_id = spoken, new_id()
+        self._words: list[str] = []
+        self._calls = 0
+        self._opening: Json = {"role": "assistant"}
+        self._audio_opening: Json = {"id": self._audio_id}
+
+    async def of(self, each: Event) -> Json:
+        delta, self._opening = self._opening | await self._content(each), {}
+        if "audio" in delta:
+            delta["audio"], self._audio_opening = self._audio_opening | delta["audio"], {}
+        return delta
+
+    async def _content(self, each: Event) -> Json:
+        match each:
+            case TextEvent() if self._encoder:
+                self._words.append(each.text)
+                return {"audio": {"transcript": each.text}}
+            case TextEvent():
+                return {"content": each.text}
+            case AudioEvent() if self._encoder and (data := await self._encoder.encode(each.audio)):
+                return {"audio": {"data": data}}
+            case ReasoningEvent():
+                return {"reasoning_content": each.text}
+            case ToolCallEvent():
+                self._calls += 1
+                return {"tool_calls": [{"index": self._calls - 1} | _call(each.call)]}
+            case TranscriptEvent():
+                return {"triton_omni": {"transcript": each.text}}
+            case ProgressEvent():
+                preview = {"preview": _url(each.preview)} if each.preview else {}
+                return {"triton_omni": {"step": each.step, "steps": each.steps} | preview}
+            case ImageEvent():
+                return {"triton_omni": {"image": _url(each.image)}}
+            case VideoEvent():
+                return {"triton_omni": {"video": _url(each.video)}}
+            case DoneEvent() if self._encoder and not (self._calls and self._audio_opening):
+                self._spoken.keep(self._audio_id, "".join(self._words))
+                rest = self._encoder.finish()
+                return {"audio": ({"data": rest} if rest else {}) | _expiry()}
+        return {}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _expiry() -> Json:
+    return {"expires_at": int(time.time()) + KEPT_SECONDS}
+
+
+def _url(file: Image | Video | None) -> str | None:
+    media_type = "video/mp4" if isinstance(file, Video) else "image/png"
+    return f"data:{media_type};base64,{base64.b64encode(file.data).decode()}" if file else None
+
+
+def _reason(done: DoneEvent | Reply) -> str:
+    """OpenAI has no word for an operator's abort, and its clients know `length` as cut short."""
+    return "length" if done.finish_reason == "abort" else done.finish_reason
+
+
+def _usage(choices: Sequence[DoneEvent | Reply]) -> Json:
+    read, written = choices[0].usage.prompt_tokens, sum(each.usage.completion_tokens for each in choices)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

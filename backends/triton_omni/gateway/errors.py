@@ -1,0 +1,68 @@
+"""Every failure in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from triton_omni_client import OmniError, UnknownModelError
+
+_CODES = {
+    401: "invalid_api_key",
+    403: "forbidden",
+    413: "too_large",
+    429: "overloaded",
+    503: "unavailable",
+    504: "deadline_exceeded",
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param = status, message, param
+        self.code = code or _CODES.get(status)
+
+    @classmethod
+    def of(cls, error: OmniError) -> "ApiError":
+        # This API has no field of that name.
+        message = error.message.removeprefix("sampling_parameters: ")
+        return cls(
+            error.status, message, code="model_not_found" if type(error) is UnknownModelError else None
+        )
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+        return JSONResponse(self.body, self.status, headers.get(self.status))
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (ApiError, OmniError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case ApiError():
+            return error.response
+        case OmniError():
+            return ApiError.of(error).response
+        case HTTPException(status_code=404 | 405):
+            route = f"{request.scope.get('method', 'WebSocket')} {request.scope['path'][:200]}"
+            response = ApiError(error.status_code, f"there is no route {route}", code="unknown_url").response
+            response.headers.update(error.headers or {})
+            return response
+        case HTTPException():
+            return ApiError(error.status_code, error.detail).response
+        case ClientDisconnect():
+            return ApiError(400, "the request's body was cut off").response
+    return ApiError(500, "a fault in the gateway; its log has the cause").response

@@ -1,0 +1,183 @@
+"""`/v1/images/generations` and `/v1/images/edits`."""
+
+import asyncio
+import io
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+import PIL.Image
+from fastapi import APIRouter, Request, Response
+from msgspec import Meta
+
+from triton_omni.gateway.bodies import Body, Strict, is_form, one_of, read_form, read_json, with_stage
+from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.pipeline import pipeline_of, stage_giving, timings
+from triton_omni.gateway.responses import Streamed, event, whole
+from triton_omni_client import (
+    AsyncOmniClient,
+    Description,
+    DoneEvent,
+    Image,
+    ImageEvent,
+    ProgressEvent,
+    Usage,
+)
+
+router = APIRouter()
+
+_FOR_THE_STAGE = ("negative_prompt", "num_inference_steps", "guidance_scale", "strength", "loras")
+
+
+class ImageBody(Body, kw_only=True):
+    neutral: ClassVar = {
+        "response_format": ("b64_json",),
+        "quality": ("auto", "standard"),
+        "background": ("auto", "opaque"),
+        "moderation": ("auto", "low"),
+        "style": (),
+        "input_fidelity": ("low",),
+    }
+
+    prompt: str
+    n: int = 1
+    size: str = "auto"
+    output_format: str = "png"
+    output_compression: Annotated[int, Meta(ge=0, le=100)] = 100
+    stream: bool = False
+    partial_images: Annotated[int, Meta(ge=0, le=50)] = 0
+    seed: int | None = None
+    negative_prompt: str | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    strength: float | None = None
+    loras: list[dict[str, Any]] | None = None
+
+
+class EditForm(ImageBody, kw_only=True):
+    image: list[bytes]
+    mask: Annotated[list[bytes], Meta(max_length=1)] = msgspec.field(default_factory=list)
+
+
+class _Reference(Strict):
+    image_url: str
+
+
+class EditJson(ImageBody, kw_only=True):
+    images: Annotated[list[_Reference], Meta(min_length=1)]
+    mask: _Reference | None = None
+
+
+@router.post("/v1/images/generations")
+async def generate(request: Request) -> Response:
+    return await _draw(request, await read_json(request, ImageBody), "image_generation")
+
+
+@router.post("/v1/images/edits")
+async def edit(request: Request) -> Response:
+    if is_form(request):
+        form = await read_form(request, EditForm, ["image", "mask"])
+        return await _draw(request, form, "image_edit", image=form.image, mask=form.mask)
+    body = await read_json(request, EditJson)
+    # As bytes, since the SDK would take a string for a path.
+    images = [each.image_url.encode() for each in body.images]
+    masks = [body.mask.image_url.encode()] if body.mask else []
+    return await _draw(request, body, "image_edit", image=images, mask=masks)
+
+
+async def _draw(request: Request, body: ImageBody, kind: str, **files: list[bytes]) -> Response:
+    one_of("output_format", body.output_format, ("png", "jpeg", "webp"))
+    pipeline = pipeline_of(request)
+    description = await pipeline.named(body.model)
+    drawer = stage_giving("image", description)
+    limits = description.limits[drawer]
+    if files and not limits.get("max_images"):
+        raise ApiError(400, f"{description.name} does not edit pictures", "model", "unsupported_modality")
+    parameters = {key: getattr(body, key) for key in _FOR_THE_STAGE} | _size(body.size)
+    stages = with_stage(body.stages, drawer, **parameters)
+    if body.stream and body.partial_images:
+        steps = stages[drawer].get("num_inference_steps")
+        steps = steps if isinstance(steps, int) else limits["default_steps"]
+        stages = with_stage(stages, drawer, preview_interval=max(1, steps // (body.partial_images + 1)))
+    if writer := _writer_before(drawer, description):  # or it would draw its own answer to the prompt
+        stages = with_stage(stages, writer, reply=body.prompt)
+    asked = {"text": body.prompt, "modalities": ["image"], "n": body.n, "seed": body.seed, "stages": stages}
+    if body.stream:
+        return Streamed(_events(pipeline.client, asked | files, body, kind))
+    return await whole(request, _pictures(pipeline.client, asked | files, body))
+
+
+def _size(size: str) -> dict[str, int]:
+    if sides := re.fullmatch(r"([0-9]{1,9})x([0-9]{1,9})", size):
+        return {"width": int(sides[1]), "height": int(sides[2])}
+    if size != "auto":
+        raise ApiError(400, "size must be auto, or WIDTHxHEIGHT as in 1024x1024", "size", "invalid_value")
+    return {}
+
+
+def _writer_before(stage: str, description: Description) -> str | None:
+    while stage := description.stages[stage]["from"]:
+        if "text" in description.stages[stage]["gives"]:
+            return stage
+    return None
+
+
+async def _pictures(client: AsyncOmniClient, asked: dict[str, Any], body: ImageBody) -> dict[str, Any]:
+    reply = await client.generate(**asked)
+    data = [{"b64_json": await _file(image, body)} for image in reply.images]
+    about = _about(reply.image, body) if reply.image else {}  # an operator may have aborted it
+    extras = {"usage": _usage(reply.usage), "triton_omni": timings(reply)}
+    return {"created": int(time.time()), "data": data} | about | extras
+
+
+async def _events(
+    client: AsyncOmniClient, asked: dict[str, Any], body: ImageBody, kind: str
+) -> AsyncGenerator[bytes, None]:
+    shown: Counter[int] = Counter()
+    drawn: dict[int, Image] = {}
+
+    async def picture(name: str, image: Image, index: int, **fields: Any) -> bytes:
+        fields |= {"b64_json": await _file(image, body), "created_at": int(time.time()), "quality": "auto"}
+        return event({"type": f"{kind}.{name}", "index": index} | fields | _about(image, body))
+
+    async for each in client.stream(**asked):
+        match each:
+            case ProgressEvent(preview=Image() as preview, index=index) if shown[index] < body.partial_images:
+                progress = {"step": each.step, "steps": each.steps}
+                yield await picture(
+                    "partial_image", preview, index, partial_image_index=shown[index], triton_omni=progress
+                )
+                shown[index] += 1
+            case ProgressEvent():
+                yield b""
+            case ImageEvent():
+                drawn[each.index] = each.image
+            case DoneEvent(index=index) if index in drawn:
+                usage = _usage(each.usage)
+                yield await picture(
+                    "completed", drawn.pop(index), index, usage=usage, triton_omni=timings(each)
+                )
+    yield b""
+
+
+async def _file(image: Image, body: ImageBody) -> bytes:
+    def converted() -> bytes:
+        picture, file = PIL.Image.open(io.BytesIO(image.data)), io.BytesIO()
+        picture.convert("RGB").save(file, body.output_format, quality=body.output_compression)
+        return file.getvalue()
+
+    return image.data if body.output_format == "png" else await asyncio.to_thread(converted)
+
+
+def _about(image: Image, body: ImageBody) -> dict[str, str]:
+    size = f"{image.width}x{image.height}"
+    return {"size": size, "output_format": body.output_format, "background": "opaque"}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    read = usage.prompt_tokens
+    details = {"text_tokens": read, "image_tokens": 0}
+    return {"input_tokens": read, "input_tokens_details": details, "output_tokens": 0, "total_tokens": read}

@@ -1,0 +1,114 @@
+"""What the pipeline behind the gateway can do, and the routes that say so."""
+
+import time
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request
+
+from triton_omni.gateway.bodies import Strict
+from triton_omni.gateway.errors import ApiError
+from triton_omni_client import AsyncOmniClient, Description, DoneEvent, OmniError, Reply
+
+_FRESH_SECONDS = 10
+_OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
+
+router = APIRouter()
+
+
+class VoiceId(Strict):
+    id: str
+
+
+class Pipeline:
+    """Remembers the description, since asking for it would add a round trip to every request."""
+
+    def __init__(self, client: AsyncOmniClient) -> None:
+        self.client, self.created = client, int(time.time())
+        self._known: Description | None = None
+        self._asked_at = 0.0
+
+    async def describe(self) -> Description:
+        self._asked_at = time.monotonic()
+        self._known = await self.client.describe(timeout=10)
+        return self._known
+
+    async def named(self, model: str | None) -> Description:
+        """`model` is the pipeline's name, or the model of one of its stages."""
+        known = self._known
+        if known is None or time.monotonic() - self._asked_at > _FRESH_SECONDS:
+            try:
+                known = await self.describe()
+            except OmniError:
+                if known is None:  # otherwise the request may not need the stage that is missing
+                    raise
+        if model and model not in (known.name, *known.models.values()):
+            message = f"there is no model {model[:80]!r}; this server has {known.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return known
+
+
+def pipeline_of(request: Request) -> Pipeline:
+    return request.app.state.pipeline
+
+
+def stage_giving(modality: str, description: Description) -> str:
+    for name, stage in description.stages.items():
+        if modality in stage["gives"]:
+            return name
+    message = f"{description.name} gives no {modality}, only {', '.join(description.modalities)}"
+    raise ApiError(400, message, "model", "unsupported_modality")
+
+
+def talker_of(description: Description) -> str:
+    """The stage that takes a voice. The one that gives the audio may be a vocoder after it."""
+    stages, name = description.stages, stage_giving("audio", description)
+    while (source := stages[name]["from"]) and "text" not in stages[source]["gives"]:
+        name = source
+    return name
+
+
+def chosen_voice(voice: str | VoiceId | None, description: Description) -> str | None:
+    """OpenAI's clients must name a voice, so each of its own stands for the pipeline's default."""
+    name = voice.id if isinstance(voice, VoiceId) else voice
+    if not name or name.casefold() in map(str.casefold, description.voices):
+        return name or None
+    if name.casefold() in _OPENAI_VOICES.split():
+        return None
+    known = ", ".join(description.voices[:20]) or "none"
+    raise ApiError(400, f"there is no voice {name[:80]!r}; known: {known}", "voice", "invalid_value")
+
+
+def timings(done: DoneEvent | Reply) -> dict[str, Any]:
+    return {"request_id": done.request_id, "stages": msgspec.to_builtins(done.stages)}
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> dict[str, Any]:
+    pipeline = pipeline_of(request)
+    return {"object": "list", "data": [_model(pipeline, await pipeline.describe())]}
+
+
+@router.get("/v1/models/{model:path}")
+async def get_model(request: Request, model: str) -> dict[str, Any]:
+    pipeline = pipeline_of(request)
+    return _model(pipeline, await pipeline.named(model))
+
+
+@router.get("/health")
+async def health(request: Request) -> dict[str, Any]:
+    try:
+        await pipeline_of(request).describe()
+    except OmniError:
+        raise ApiError(503, "the pipeline does not answer") from None  # the cause is for those with the key
+    return {"status": "ok"}
+
+
+def _model(pipeline: Pipeline, description: Description) -> dict[str, Any]:
+    return {
+        "id": description.name,
+        "object": "model",
+        "created": pipeline.created,
+        "owned_by": "triton-omni",
+        "triton_omni": msgspec.to_builtins(description),
+    }
