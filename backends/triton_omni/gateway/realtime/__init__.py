@@ -1,5 +1,5 @@
 """`/v1/realtime`: a spoken conversation over a WebSocket."""
 
-from fastapi import APIRouter
+from triton_omni.gateway.realtime.connection import router
 
-router = APIRouter()
+__all__ = ["router"]

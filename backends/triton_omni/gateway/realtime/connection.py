@@ -1,0 +1,51 @@
+"""One WebSocket, from its handshake to its end."""
+
+import asyncio
+from contextlib import closing, suppress
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from triton_omni.gateway.realtime.errors import Refusal, error_of
+from triton_omni.gateway.realtime.outbox import Outbox, UnreadError
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.session import Session
+from triton_omni_client import OmniError
+
+_POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
+_CLOSING_SECONDS = 5
+
+router = APIRouter()
+
+
+@router.websocket("/v1/realtime")
+async def realtime(websocket: WebSocket) -> None:
+    # A browser drops the connection unless one of the subprotocols that it offered is chosen.
+    await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
+    outbox = Outbox(websocket)
+    with suppress(WebSocketDisconnect):
+        try:
+            pipeline = await Pipeline.behind(websocket.app.state.client)
+        except (Refusal, OmniError) as error:
+            outbox.send("error", error=error_of(error))
+            await outbox.flush()
+            await websocket.close(_POLICY_VIOLATION if isinstance(error, Refusal) else _TRY_AGAIN_LATER)
+        else:
+            await _converse(websocket, pipeline, outbox)
+
+
+async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) -> None:
+    """The end of the group cancels every task of the session, and each aborts its request."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(outbox.write())
+            tasks.create_task(outbox.watch())
+            with closing(Session(pipeline, outbox, tasks)) as session:
+                while (message := await websocket.receive())["type"] == "websocket.receive":
+                    await session.handle(message.get("text") or message.get("bytes") or "")
+            raise WebSocketDisconnect
+    except* WebSocketDisconnect:
+        pass
+    except* UnreadError:
+        with suppress(TimeoutError, WebSocketDisconnect):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await websocket.close(_POLICY_VIOLATION, "the client does not read its events")

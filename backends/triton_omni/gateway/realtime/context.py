@@ -1,0 +1,71 @@
+"""Which of a conversation's turns no longer fit. The gateway has no tokenizer, so it learns from the server."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+
+from triton_omni.gateway.realtime.entry import Entry
+from triton_omni.gateway.realtime.events import Message
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.settings import Retention, Settings
+from triton_omni_client import OmniError
+
+_PROMPT_SHARE = 0.75  # of the context; the rest is for the reply
+_RETAINED = 0.8  # of that, so that the next turns find their prompt's start in the server's cache
+_TOO_LONG = re.compile(r"the prompt has (?:at least )?(\d+) tokens, and the context holds (\d+)")
+
+
+def oldest(entries: Sequence[Entry], fits: Callable[[list[Entry]], bool]) -> list[Entry]:
+    """The turns that must go for the rest to fit, or all that may go."""
+    kept, dropped = list(entries), []
+    for turn in _earlier_turns(entries):
+        if fits(kept):
+            break
+        dropped += turn
+        kept = [entry for entry in kept if entry not in turn]
+    return dropped
+
+
+class Context:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self._pipeline, self._truncation = pipeline, settings.truncation
+        self._fixed = len(msgspec.json.encode([settings.instructions, settings.tools])) / 4
+
+    def surplus(self, entries: Sequence[Entry]) -> list[Entry]:
+        tokens = {entry: self._tokens(entry) for entry in entries}
+        room = _PROMPT_SHARE * self._pipeline.context - self._fixed
+        if self._truncation == "disabled" or sum(tokens.values()) <= room:
+            return []
+        room *= self._truncation.retention_ratio if isinstance(self._truncation, Retention) else _RETAINED
+        return oldest(entries, lambda kept: sum(tokens[entry] for entry in kept) <= room)
+
+    def measured(self, entries: Sequence[Entry], tokens: float) -> None:
+        estimate = sum(map(self._tokens, entries))
+        for entry in entries:
+            entry.token_scale *= max(tokens - self._fixed, 1) / estimate
+
+    def overflowed(self, entries: Sequence[Entry], error: OmniError) -> bool:
+        """Whether the error says so."""
+        if found := _TOO_LONG.search(error.message):
+            self.measured(entries, int(found[1]) / int(found[2]) * self._pipeline.context)
+        return bool(found)
+
+    def _tokens(self, entry: Entry) -> float:
+        seconds = sum(each.seconds for each in entry.sounds(self._pipeline).values())
+        pictures = sum(part.type == "input_image" for part in entry.parts)
+        return entry.token_scale * (5 + len(entry.text.encode()) / 5 + 13 * seconds + 64 * pictures)
+
+
+def _earlier_turns(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Each is a user's message with all that answers it, so no call loses its output. The system's stay."""
+    turn: list[Entry] = []
+    for entry in entries:
+        if entry.role == "system":
+            continue
+        if turn and isinstance(entry.item, Message):
+            unasked = turn[-1].role == "assistant" and isinstance(turn[-1].item, Message)
+            if entry.role == "user" or unasked:
+                yield turn
+                turn = []
+        turn.append(entry)

@@ -1,0 +1,138 @@
+"""An item of a conversation, and the chat messages that items make."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from triton_omni.gateway.realtime.errors import Refusal
+from triton_omni.gateway.realtime.events import FunctionCall, FunctionCallOutput, Item, Message, Part
+from triton_omni.gateway.realtime.outbox import new_id
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.sound import Format, Recording
+from triton_omni.gateway.realtime.speech import Speech
+
+_PARTS = {
+    "system": ["input_text"],
+    "user": ["input_text", "input_audio", "input_image"],
+    "assistant": ["output_text", "output_audio"],
+}
+
+
+@dataclass(eq=False)
+class Entry:
+    item: Item  # without its audio
+    recordings: dict[int, Recording] = field(default_factory=dict)  # by the index of their parts
+    speech: Speech | None = None
+    pending: asyncio.Task[None] | None = None  # that will change its words
+    token_scale: float = 1.0  # by which its first estimate was found to be wrong
+
+    @property
+    def id(self) -> str:
+        assert self.item.id
+        return self.item.id
+
+    @property
+    def role(self) -> str:
+        if isinstance(self.item, Message):
+            return self.item.role
+        return "assistant" if isinstance(self.item, FunctionCall) else "tool"
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.item.content if isinstance(self.item, Message) else []
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.item, Message):
+            return "".join(part.text or part.transcript or "" for part in self.parts)
+        return (
+            self.item.name + self.item.arguments if isinstance(self.item, FunctionCall) else self.item.output
+        )
+
+    @property
+    def size(self) -> int:
+        sounds = sum(len(each.data) for each in self.recordings.values())
+        pictures = sum(len(part.image_url or "") for part in self.parts)
+        return len(self.text) + sounds + pictures + (len(self.speech.audio) if self.speech else 0)
+
+    def sounds(self, pipeline: Pipeline) -> dict[int, Recording]:
+        """The recordings that the prompt needs."""
+        return {
+            index: recording
+            for index, recording in self.recordings.items()
+            if not pipeline.reads_transcripts or self.parts[index].transcript is None
+        }
+
+    def with_audio(self) -> Item:
+        sounds = {0: self.speech.heard()} if self.speech else self.recordings
+        parts = [
+            msgspec.structs.replace(part, audio=sounds[index].data or None) if index in sounds else part
+            for index, part in enumerate(self.parts)
+        ]
+        return msgspec.structs.replace(self.item, content=parts) if parts else self.item
+
+
+def entry_of(item: Item, format: Format, pipeline: Pipeline) -> Entry:
+    """What can be seen to fail every later response is refused now."""
+    item.id, item.object, item.status = item.id or new_id("item"), "realtime.item", "completed"
+    entry = Entry(item)
+    if isinstance(item, FunctionCall):
+        item.call_id = item.call_id or new_id("call")
+        try:
+            msgspec.json.decode(item.arguments, type=dict)
+        except (msgspec.DecodeError, RecursionError):
+            raise Refusal("a call's arguments must be a JSON object", "item.arguments") from None
+    for index, part in enumerate(entry.parts):
+        param = f"item.content[{index}]"
+        if part.type not in _PARTS[entry.role]:
+            raise Refusal(
+                f"the {entry.role}'s content is of {', '.join(_PARTS[entry.role])}", f"{param}.type"
+            )
+        if part.type == "input_image":
+            pipeline.require("image", param)
+            if not (part.image_url or "").startswith("data:"):
+                raise Refusal("the server opens no address; send a base64 data: URL", f"{param}.image_url")
+        elif part.type == "input_audio" and part.audio and len(part.audio) >= format.width:
+            pipeline.require("audio", param)
+            whole = len(part.audio) - len(part.audio) % format.width
+            entry.recordings[index] = Recording(format, part.audio[:whole])
+        elif getattr(part, key := "text" if part.type.endswith("text") else "transcript") is None:
+            needed = "audio" if part.type == "input_audio" else key
+            raise Refusal(f"a part {part.type} needs its {needed}", f"{param}.{needed}")
+        part.audio = None
+    return entry
+
+
+def messages_of(entries: Iterable[Entry], pipeline: Pipeline) -> list[dict[str, Any]]:
+    """A turn in which nothing was said or heard is left out."""
+    messages: list[dict[str, Any]] = []
+    for entry in entries:
+        match entry.item:
+            case FunctionCall(call_id=call_id, name=name, arguments=arguments):
+                if not messages or messages[-1]["role"] != "assistant":
+                    messages.append({"role": "assistant", "content": ""})
+                call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                messages[-1].setdefault("tool_calls", []).append(call)
+            case FunctionCallOutput(call_id=call_id, output=output):
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+            case Message(role=role) if content := _content(entry, pipeline):
+                messages.append({"role": role, "content": content})
+    return messages
+
+
+def _content(entry: Entry, pipeline: Pipeline) -> list[dict[str, Any]]:
+    content: list[dict[str, Any]] = []
+    sounds = entry.sounds(pipeline)
+    for index, part in enumerate(entry.parts):
+        if index in sounds:
+            content.append({"type": "input_audio", "input_audio": {"data": sounds[index].base64_wav}})
+        elif part.type == "input_image":
+            content.append({"type": "image_url", "image_url": {"url": part.image_url}})
+        elif text := part.text or part.transcript:
+            # The server joins parts as they are.
+            follows_text = bool(content) and content[-1]["type"] == "text"
+            content.append({"type": "text", "text": "\n" * follows_text + text})
+    return content

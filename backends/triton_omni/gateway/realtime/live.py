@@ -1,0 +1,77 @@
+"""A user's turn, whose requests start while it is being spoken."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from triton_omni.gateway.realtime.outbox import new_id
+from triton_omni.gateway.realtime.pipeline import Arguments, Pipeline
+from triton_omni.gateway.realtime.sound import Format, bytes_in, pcm_of
+from triton_omni_client import AsyncEventStream
+
+_PIECE_MS = 250
+_LAG_MS = 64  # voice activity is judged a frame or so late, so the turn may yet end before these
+
+
+class LiveRequest:
+    """A guess: it is used only if its arguments are still the right ones once the turn has ended."""
+
+    def __init__(self, pipeline: Pipeline, arguments: Arguments, format: Format | None) -> None:
+        """Without a format, it waits for the turn's words."""
+        self.arguments, self._format = arguments, format
+        self._size = 0  # of the turn's audio that it has been given
+        self._pieces: asyncio.Queue[bytes | str | None] = asyncio.Queue()
+        live: Arguments = {"audio" if format else "text": self._read()}
+        self._stream = pipeline.client.stream(**arguments, **live, input_sample_rate=format and format.rate)
+
+    def feed(self, audio: bytes | bytearray, end: int) -> None:
+        if self._format and end > self._size:
+            self._pieces.put_nowait(pcm_of(self._format, bytes(audio[self._size : end])))
+            self._size = end
+
+    def finish(self, audio: bytes, words: str | None = None) -> AsyncEventStream:
+        self.feed(audio, len(audio))
+        if not self._format:
+            self._pieces.put_nowait(words)
+        self._pieces.put_nowait(None)
+        return self._stream
+
+    def close(self) -> None:
+        self._stream.close()
+
+    async def _read(self) -> AsyncIterator[bytes | str]:
+        while (piece := await self._pieces.get()) is not None:
+            yield piece
+
+
+class Turn:
+    def __init__(self, format: Format) -> None:
+        self.item_id, self.format = new_id("item"), format
+        self._requests: dict[str, LiveRequest] = {}  # by purpose
+        self._size = 0
+
+    def is_due(self, audio: bytearray) -> bool:
+        return len(audio) - self._size >= bytes_in(self.format, _PIECE_MS)
+
+    def expect(self, purpose: str, pipeline: Pipeline, arguments: Arguments | None, words: bool) -> None:
+        """The request of that purpose is now likely to have these arguments, or not to be made."""
+        request = self.claim(purpose, arguments)
+        if arguments:
+            self._requests[purpose] = request or LiveRequest(
+                pipeline, arguments, None if words else self.format
+            )
+
+    def claim(self, purpose: str, arguments: Arguments | None) -> LiveRequest | None:
+        request = self._requests.pop(purpose, None)
+        if request and request.arguments != arguments:
+            request.close()
+            return None
+        return request
+
+    def feed(self, audio: bytearray) -> None:
+        self._size = len(audio)
+        for request in self._requests.values():
+            request.feed(audio, len(audio) - bytes_in(self.format, _LAG_MS))
+
+    def close(self) -> None:
+        while self._requests:
+            self._requests.popitem()[1].close()

@@ -1,0 +1,119 @@
+"""The input buffer, and the turns in it."""
+
+import asyncio
+import math
+from typing import Protocol
+
+from triton_omni.gateway.realtime.errors import Refusal
+from triton_omni.gateway.realtime.live import Turn
+from triton_omni.gateway.realtime.outbox import Outbox
+from triton_omni.gateway.realtime.settings import Input
+from triton_omni.gateway.realtime.sound import Recording, bytes_in, milliseconds_in, pcm_of
+from triton_omni.gateway.realtime.voice_activity import VoiceActivity
+
+_SLICE_MS = 250  # of a long append, after which the other sessions get their turn
+_SHORTEST_MS = 100
+_QUIET_MS = 30_000  # that are kept while nobody speaks, for a client that commits them
+
+
+class Listening(Protocol):
+    def interrupt(self) -> None: ...
+    def prepare(self, turn: Turn) -> None: ...
+    async def take(self, turn: Turn, recording: Recording, detected: bool) -> None: ...
+
+
+class Microphone:
+    def __init__(self, settings: Input, longest_ms: int, outbox: Outbox, session: Listening) -> None:
+        self._settings, self._longest_ms, self._outbox, self._session = settings, longest_ms, outbox, session
+        self._buffer = bytearray()
+        self._half = b""  # of a sample
+        self._start_ms = 0.0  # of the buffer, in all the audio of the session
+        self._activity: VoiceActivity | None = None
+        self._turn: Turn | None = None  # it starts where the buffer does
+
+    @property
+    def _length_ms(self) -> float:
+        return milliseconds_in(self._settings.format, len(self._buffer))
+
+    def configure(self, settings: Input) -> None:
+        if settings.format != self._settings.format:
+            self.clear()
+        elif bool(settings.turn_detection) != bool(self._settings.turn_detection):
+            self.close()
+        self._settings = settings
+
+    async def append(self, data: bytes) -> None:
+        format, data = self._settings.format, self._half + data
+        length_ms = self._length_ms + milliseconds_in(format, len(data))
+        if not self._settings.turn_detection and length_ms > self._longest_ms:
+            cause = f"the input buffer holds {self._longest_ms // 1000} seconds; commit or clear it"
+            raise Refusal(cause, "audio", "input_audio_buffer_full")
+        whole, step = len(data) - len(data) % format.width, bytes_in(format, _SLICE_MS)
+        data, self._half = data[:whole], data[whole:]
+        for at in range(0, whole, step):
+            await self._hear(data[at : at + step])
+            await asyncio.sleep(0)
+        if self._turn and self._turn.is_due(self._buffer):
+            self._session.prepare(self._turn)
+            self._turn.feed(self._buffer)
+
+    async def commit(self) -> None:
+        if self._length_ms < _SHORTEST_MS:
+            cause = f"the input buffer has {self._length_ms:.0f} ms of audio; a turn needs {_SHORTEST_MS}"
+            raise Refusal(cause, code="input_audio_buffer_commit_empty")
+        self._activity = None
+        await self._end_turn(math.inf, detected=False)
+
+    def clear(self) -> None:
+        self._cut(math.inf)
+        self._half = b""
+        self.close()
+
+    def close(self) -> None:
+        if self._turn:
+            self._turn.close()
+        self._turn = self._activity = None
+
+    async def _hear(self, data: bytes) -> None:
+        format, detection = self._settings.format, self._settings.turn_detection
+        position_ms = self._start_ms + self._length_ms
+        self._buffer += data
+        if not detection:
+            self._turn = self._turn or Turn(format)
+            return
+        self._activity = self._activity or VoiceActivity(position_ms)
+        for speaking, at_ms in self._activity.changes(pcm_of(format, data), format.rate, detection):
+            if speaking:
+                self._start_turn(at_ms)
+            else:
+                await self._end_turn(at_ms, detected=True)
+        if not self._turn:
+            self._cut(self._start_ms + self._length_ms - min(_QUIET_MS, self._longest_ms))
+        elif self._length_ms >= self._longest_ms:
+            self._activity = None
+            await self._end_turn(self._start_ms + self._longest_ms, detected=True)
+
+    def _start_turn(self, at_ms: float) -> None:
+        self._cut(at_ms)
+        self._turn = turn = Turn(self._settings.format)
+        self._outbox.send(
+            "input_audio_buffer.speech_started", audio_start_ms=round(self._start_ms), item_id=turn.item_id
+        )
+        self._session.interrupt()
+
+    async def _end_turn(self, at_ms: float, detected: bool) -> None:
+        turn, self._turn = self._turn or Turn(self._settings.format), None
+        recording = Recording(turn.format, self._cut(at_ms))
+        if detected:
+            self._outbox.send(
+                "input_audio_buffer.speech_stopped", audio_end_ms=round(self._start_ms), item_id=turn.item_id
+            )
+        await self._session.take(turn, recording, detected)
+
+    def _cut(self, at_ms: float) -> bytes:
+        """Takes what lies before that moment out of the buffer."""
+        length_ms = min(max(at_ms - self._start_ms, 0), self._length_ms)
+        taken = bytes(self._buffer[: bytes_in(self._settings.format, length_ms)])
+        del self._buffer[: len(taken)]
+        self._start_ms += milliseconds_in(self._settings.format, len(taken))
+        return taken

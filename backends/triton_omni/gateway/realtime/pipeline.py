@@ -1,0 +1,117 @@
+"""What the pipeline can do for a call, and how it is asked."""
+
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+
+from triton_omni.gateway.realtime.errors import Refusal
+from triton_omni.gateway.realtime.outbox import new_id
+from triton_omni.gateway.realtime.settings import NamedTool, ServerVad, Settings
+from triton_omni.gateway.realtime.sound import Pcmu, Recording
+from triton_omni_client import AsyncOmniClient, Description, InvalidRequestError, OmniError, TooLargeError
+
+Arguments = dict[str, Any]  # of the SDK's `stream`
+
+_TRIAL_SECONDS = 5
+_LACKS = {
+    "audio": "cannot listen: it takes no audio",
+    "image": "cannot see: it takes no pictures",
+    "speech": "cannot speak: it gives no audio",
+}
+
+
+class Pipeline:
+    def __init__(self, client: AsyncOmniClient, described: Description) -> None:
+        self.client, self._described = client, described
+        givers = {each: name for name, stage in described.stages.items() for each in stage["gives"]}
+        if "text" not in givers:
+            raise Refusal(
+                f"the pipeline {described.name!r} cannot talk: it gives no text", code="unsupported"
+            )
+        self._talker = self._thinker = givers["text"]
+        self._transcriber = givers.get("transcript")
+        # From the vocoder back to the thinker. The stage that the thinker feeds has the voices.
+        chain = [givers.get("audio", self._thinker)]
+        while chain[-1] != self._thinker and (source := described.stages[chain[-1]]["from"]):
+            self._talker = chain[-1]
+            chain.append(source)
+        lengths = (described.limits[name].get("max_model_len") for name in chain)
+        self.context: int = min(filter(None, lengths), default=2**31)
+        self.limits = described.limits[described.name]
+        self.transcribes = self._transcriber is not None
+        # Its thinker reads a listener's words, so those stand for a recording.
+        self.reads_transcripts = self._transcriber not in (None, self._thinker)
+        self._abilities = {*described.inputs, *["speech"] * ("audio" in givers)}
+
+    @classmethod
+    async def behind(cls, client: AsyncOmniClient) -> Self:
+        return cls(client, await client.describe(timeout=30))
+
+    def require(self, ability: str, param: str) -> None:
+        if ability not in self._abilities:
+            raise Refusal(f"the pipeline {self._described.name!r} {_LACKS[ability]}", param, "unsupported")
+
+    def defaults(self) -> Settings:
+        settings = Settings(id=new_id("sess"), model=self._described.name)
+        settings.audio.input.turn_detection = ServerVad() if "audio" in self._abilities else None
+        return self.checked(settings, "session")
+
+    def checked(self, settings: Settings, within: str) -> Settings:
+        """With what was left to the pipeline filled in."""
+        if settings.spoken:
+            self.require("speech", f"{within}.output_modalities")
+        if settings.audio.input.transcription:
+            self.require("audio", f"{within}.audio.input.transcription")
+        spoken = settings.spoken if settings.output_modalities else "speech" in self._abilities
+        settings.output_modalities = ["audio" if spoken else "text"]
+        return settings
+
+    async def try_out(self, settings: Settings, before: Settings) -> None:
+        """Only the stages know their voices, languages and tools, so they get a request that needs no work.
+
+        A server that is busy or down has no objection: the response will tell.
+        """
+        trials = []
+        if (arguments := self.answering(settings, [])) != self.answering(before, []):
+            messages = [*arguments["messages"], {"role": "user", "content": "?"}]
+            trials.append(arguments | {"messages": messages, "reply": ""})
+        if (arguments := self.transcribing(settings))["stages"] not in (
+            {},
+            self.transcribing(before)["stages"],
+        ):
+            trials.append(arguments | {"audio": Recording(Pcmu(), b"\xff" * 800).wav})
+        for trial in trials:
+            with suppress(OmniError):
+                try:
+                    await self.client.generate(**trial, timeout=_TRIAL_SECONDS)
+                except (InvalidRequestError, TooLargeError) as error:
+                    raise Refusal(error.message, "session") from None
+
+    def answering(self, settings: Settings, messages: list[dict[str, Any]]) -> Arguments:
+        output, choice, most = settings.audio.output, settings.tool_choice, settings.max_output_tokens
+        stages = dict(settings.sampling_parameters.stages)
+        speech = {"voice": output.voice, "speed": None if output.speed == 1 else output.speed}
+        if settings.spoken:
+            stages[self._talker] = stages.get(self._talker, {}) | _given(speech)
+        functions = [_given(msgspec.structs.asdict(tool) | {"type": None}) for tool in settings.tools]
+        system = [{"role": "system", "content": settings.instructions}] if settings.instructions else []
+        return msgspec.to_builtins(settings.sampling_parameters) | {
+            "messages": [*system, *messages],
+            "modalities": ["text", "audio"] if settings.spoken else ["text"],
+            "tools": [{"type": "function", "function": each} for each in functions],
+            "tool_choice": {"type": "function", "function": {"name": choice.name}}
+            if isinstance(choice, NamedTool)
+            else choice,
+            "max_tokens": None if most == "inf" else most,
+            "stages": stages,
+        }
+
+    def transcribing(self, settings: Settings) -> Arguments:
+        asked = settings.audio.input.transcription
+        stages = {self._transcriber: {"language": asked.language}} if asked and asked.language else {}
+        return {"modalities": ["transcript"], "stages": stages}
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,125 @@
+"""Starts and stops a session's responses."""
+
+import asyncio
+import time
+from typing import Any
+
+from triton_omni.gateway.realtime.conversation import Conversation
+from triton_omni.gateway.realtime.entry import entry_of
+from triton_omni.gateway.realtime.errors import Refusal
+from triton_omni.gateway.realtime.events import Reference, convert
+from triton_omni.gateway.realtime.live import Turn
+from triton_omni.gateway.realtime.outbox import Outbox
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.response import Question, Response
+from triton_omni.gateway.realtime.settings import Scope, Settings
+from triton_omni.gateway.realtime.transcripts import Transcripts
+
+_MOST_OUT_OF_BAND = 4
+
+
+class Responder:
+    """One response at a time writes to the conversation."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        conversation: Conversation,
+        transcripts: Transcripts,
+        outbox: Outbox,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._pipeline, self._conversation, self._transcripts = pipeline, conversation, transcripts
+        self._outbox, self._tasks = outbox, tasks
+        self._running: dict[str, Response] = {}
+        self._turn: Turn | None = None
+        self._waiting: Settings | None = None  # for the answer to a turn that ended during a response
+
+    @property
+    def current(self) -> Response | None:
+        return next((each for each in self._running.values() if each.question.home), None)
+
+    def keep(self, turn: Turn | None) -> None:
+        """Until a response takes over the request that it has begun."""
+        if self._turn:
+            self._turn.close()
+        self._turn = turn
+
+    def answer(self, settings: Settings) -> None:
+        self._waiting = settings if self.current else None
+        if not self.current:
+            self._start(settings, Scope())
+
+    def create(self, settings: Settings, asked: dict[str, Any]) -> None:
+        own = {key: value for key, value in asked.items() if key in Scope.__struct_fields__}
+        scope: Scope = convert(own, Scope, "response")
+        changes = {key: value for key, value in asked.items() if key not in own and value is not None}
+        settings = self._pipeline.checked(settings.updated(changes, "response"), "response")
+        if scope.conversation != "none" and self.current:
+            cause = f"the response {self.current.id} is in progress; wait for its end, or cancel it"
+            raise Refusal(cause, code="conversation_already_has_active_response")
+        if scope.conversation == "none" and len(self._running) - bool(self.current) >= _MOST_OUT_OF_BAND:
+            cause = f"a session runs {_MOST_OUT_OF_BAND} responses out of band at a time"
+            raise Refusal(cause, code="too_many_responses")
+        self._start(settings, scope)
+
+    def cancel(self, response_id: str | None) -> None:
+        response = self._running.get(response_id) if response_id else self.current
+        if not response:
+            raise Refusal("no such response is in progress", code="response_cancel_not_active")
+        response.cancel("client_cancelled")
+
+    def interrupt(self) -> None:
+        """The user speaks. A client that knows better than this clock says so with a `truncate` of its own."""
+        self._waiting = None
+        if response := self.current:
+            if (message := response.output.message) and message.speech:
+                message.speech.heard_ms = message.speech.played_ms
+            response.cancel("turn_detected")
+        for entry in self._conversation.entries:
+            if entry.speech and entry.speech.ends_at > time.monotonic():
+                if entry.speech.heard_ms is None or entry.speech.played_ms < entry.speech.heard_ms:
+                    self._transcripts.truncate(entry, entry.speech.played_ms)
+                entry.speech.ends_at = 0
+
+    def truncate(self, item_id: str, heard_ms: int) -> None:
+        entry = self._conversation.find(item_id)
+        if not (speech := entry.speech):
+            raise Refusal("only a recent reply with audio can be truncated", "item_id")
+        if heard_ms > speech.length_ms + 1:
+            raise Refusal(f"its audio is only {speech.length_ms:.0f} ms long", "audio_end_ms")
+        speech.heard_ms, speech.ends_at = heard_ms, 0
+        if self.current and self.current.output.message is entry:
+            self.current.cancel("client_cancelled")
+        else:
+            self._transcripts.truncate(entry, heard_ms)
+
+    def _start(self, settings: Settings, scope: Scope) -> None:
+        conversation, format = self._conversation, settings.audio.input.format
+        entries = list(conversation.entries)
+        if scope.input is not None:
+            entries = [
+                conversation.find(item.id, "response.input")
+                if isinstance(item, Reference)
+                else entry_of(item, format, self._pipeline)
+                for item in scope.input
+            ]
+        home = None if scope.conversation == "none" else conversation
+        source = home if scope.input is None else None
+        turn, self._turn = (self._turn, None) if home else (None, self._turn)
+        question = Question(settings, entries, source, home, scope.metadata, turn)
+        response = Response(question, self._pipeline, self._outbox, self._tasks, self._forget)
+        self._running[response.id] = response
+
+    def _forget(self, response: Response) -> None:
+        del self._running[response.id]
+        message, settings = response.output.message, response.question.settings
+        if message in self._conversation.entries and message and message.speech and not message.speech.whole:
+            heard_ms = (
+                message.speech.heard_ms
+            )  # the text is ahead of the audio, even if all of that is played
+            self._transcripts.truncate(message, message.speech.length_ms if heard_ms is None else heard_ms)
+        if settings.truncation != "disabled":
+            self._conversation.make_room()
+        if self._waiting:
+            self.answer(self._waiting)

@@ -1,0 +1,164 @@
+"""One response, from `response.created` to `response.done`."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from triton_omni.gateway.realtime.context import Context
+from triton_omni.gateway.realtime.conversation import Conversation
+from triton_omni.gateway.realtime.entry import Entry, messages_of
+from triton_omni.gateway.realtime.errors import Refusal, error_of
+from triton_omni.gateway.realtime.live import Turn
+from triton_omni.gateway.realtime.outbox import Outbox, new_id
+from triton_omni.gateway.realtime.output import Output
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.settings import Settings
+from triton_omni.gateway.realtime.transcripts import settled
+from triton_omni_client import (
+    AsyncEventStream,
+    AudioEvent,
+    DoneEvent,
+    OmniError,
+    TextEvent,
+    ToolCallEvent,
+    Usage,
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    settings: Settings
+    entries: list[Entry]
+    source: Conversation | None  # if the entries are its own, so that it loses those that do not fit
+    home: Conversation | None  # of the answer
+    metadata: dict[str, str] | None = None
+    turn: Turn | None = None  # the latest that was spoken, which may have begun the request
+
+
+class Response:
+    def __init__(
+        self,
+        question: Question,
+        pipeline: Pipeline,
+        outbox: Outbox,
+        tasks: asyncio.TaskGroup,
+        when_done: Callable[["Response"], None],
+    ) -> None:
+        self.id, self.question = new_id("resp"), question
+        self._pipeline, self._outbox, self._when_done = pipeline, outbox, when_done
+        self.output = Output(self.id, question.settings, outbox, question.home)
+        self._context = Context(pipeline, question.settings)
+        self._dropped: list[Entry] = []
+        self._tell("created", "in_progress")
+        self._task = tasks.create_task(self._run())
+        self._task.add_done_callback(lambda _: question.turn and question.turn.close())
+
+    def cancel(self, reason: str) -> None:
+        self._task.cancel()
+        self._end("cancelled", {"reason": reason})
+
+    async def _run(self) -> None:
+        await settled(self.question.entries)
+        try:
+            done = await self._answer(self.question.entries)
+        except (Refusal, OmniError) as error:
+            self._outbox.send("error", error=(cause := error_of(error)))
+            self._end("failed", {"error": {key: cause[key] for key in ("type", "code", "message")}})
+            return
+        if done.finish_reason == "abort":  # by an operator
+            self._end("cancelled", {}, done.usage)
+        elif done.finish_reason == "length":
+            self._end("incomplete", {"reason": "max_output_tokens"}, done.usage)
+        else:
+            self._end("completed", None, done.usage)
+
+    async def _answer(self, entries: list[Entry]) -> DoneEvent:
+        """Turns are lost only to a prompt that the server has taken, so one that is too long costs none."""
+        source = self.question.source
+        surplus = self._context.surplus(entries) if source else []
+        while True:
+            self._dropped += surplus
+            entries = [entry for entry in entries if entry not in surplus]
+            whole = self._whole(entries)
+            early = self._early(entries)
+            try:
+                done = await self._relay(early or self._pipeline.client.stream(**whole))
+            except OmniError as error:
+                too_long = source is not None and self._context.overflowed(entries, error)
+                surplus = self._context.surplus(entries) if too_long else []
+                # An early request also fails if the user paused for longer than the server waits.
+                if self.output.begun or not (surplus or early):
+                    raise
+            else:
+                if source and done.usage.prompt_tokens:
+                    self._context.measured(entries, done.usage.prompt_tokens)
+                return done
+
+    def _whole(self, entries: list[Entry]) -> dict[str, Any]:
+        messages = messages_of(entries, self._pipeline)
+        unheard = entries and entries[-1].recordings and not messages_of(entries[-1:], self._pipeline)
+        if unheard and (not messages or messages[-1]["role"] not in ("user", "tool")):
+            raise Refusal("no speech was heard in the audio", code="no_speech")
+        return self._pipeline.answering(self.question.settings, messages)
+
+    def _early(self, entries: list[Entry]) -> AsyncEventStream | None:
+        turn, pipeline = self.question.turn, self._pipeline
+        if not turn:
+            return None
+        last = entries[-1] if entries and entries[-1].id == turn.item_id else None
+        if last and last.recordings and (last.text or not pipeline.reads_transcripts):
+            arguments = pipeline.answering(self.question.settings, messages_of(entries[:-1], pipeline))
+            if live := turn.claim("reply", arguments):
+                return live.finish(last.recordings[0].data, last.text)
+        turn.close()
+        return None
+
+    async def _relay(self, stream: AsyncEventStream) -> DoneEvent:
+        with closing(stream):
+            async for event in stream:
+                if self._dropped and self.question.source:
+                    self.question.source.delete(self._dropped)
+                    self._dropped = []
+                match event:
+                    case TextEvent():
+                        self.output.write(event.text)
+                    case AudioEvent():
+                        self.output.speak(event.audio)
+                    case ToolCallEvent():
+                        self.output.call(event.call)
+                    case DoneEvent():
+                        return event
+                await self._outbox.room()
+        raise AssertionError("a stream ends with done, or raises")
+
+    def _end(self, status: str, details: dict[str, Any] | None, usage: Usage | None = None) -> None:
+        self.output.close(
+            "completed" if status == "completed" else "incomplete", status in ("completed", "incomplete")
+        )
+        self._tell("done", status, None if details is None else {"type": status, **details}, usage)
+        self._when_done(self)
+
+    def _tell(
+        self, kind: str, status: str, details: dict[str, Any] | None = None, usage: Usage | None = None
+    ) -> None:
+        settings, home = self.question.settings, self.question.home
+        asked, given = (usage.prompt_tokens, usage.completion_tokens) if usage else (0, 0)
+        tokens = {"input_tokens": asked, "output_tokens": given, "total_tokens": asked + given}
+        response = {
+            "object": "realtime.response",
+            "id": self.id,
+            "status": status,
+            "status_details": details,
+            "output": [entry.item for entry in self.output.entries],
+            "conversation_id": home and home.id,
+            "output_modalities": settings.output_modalities,
+            "max_output_tokens": settings.max_output_tokens,
+            "audio": {
+                "output": {"format": settings.audio.output.format, "voice": settings.audio.output.voice}
+            },
+            "usage": tokens if kind == "done" else None,
+            "metadata": self.question.metadata,
+        }
+        self._outbox.send(f"response.{kind}", response=response)

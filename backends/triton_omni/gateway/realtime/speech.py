@@ -1,0 +1,79 @@
+"""A spoken reply, and how much of its text was heard."""
+
+import re
+import time
+from difflib import SequenceMatcher
+
+from triton_omni.gateway.realtime.sound import Format, Recording, bytes_in, milliseconds_in
+
+_WIDE = "\u2e80-\u9fff\uac00-\ud7af"  # each of these is a syllable, and no spaces part their words
+_WORD = re.compile(f"[{_WIDE}]|[^\\W{_WIDE}]+(?:['’][^\\W{_WIDE}]+)?")
+_SLOW = re.compile(f"[{_WIDE}\\d.,;:!?]")
+_LETTERS_A_SECOND = 15
+_ENDING_MS = 20_000  # enough to find the place in the text, and one window of Whisper's
+
+
+class Speech:
+    """No talker tells when it says which word. So the place is estimated, and then found by listening."""
+
+    def __init__(self, format: Format, speed: float, starts_at: float) -> None:
+        self.format, self._speed = format, speed
+        self.text, self.audio = "", bytearray()
+        self.whole = False  # the audio says all of the text
+        self.ends_at = starts_at  # for a client that plays each chunk as soon as it can
+        self.heard_ms: float | None = None  # once it has been cut
+
+    @property
+    def length_ms(self) -> float:
+        return milliseconds_in(self.format, len(self.audio))
+
+    @property
+    def played_ms(self) -> float:
+        return max(self.length_ms - 1000 * max(self.ends_at - time.monotonic(), 0), 0)
+
+    def add(self, audio: bytes) -> None:
+        self.audio += audio
+        self.ends_at = max(self.ends_at, time.monotonic()) + milliseconds_in(self.format, len(audio)) / 1000
+
+    def heard(self, most_ms: float | None = None) -> Recording:
+        end = len(self.audio) if self.heard_ms is None else bytes_in(self.format, self.heard_ms)
+        start = 0 if most_ms is None else max(end - bytes_in(self.format, most_ms), 0)
+        return Recording(self.format, bytes(self.audio[start:end]))
+
+    def ending(self) -> Recording:
+        return self.heard(_ENDING_MS)
+
+    def estimate(self, heard_ms: float) -> str:
+        """The whole words that fit in that time."""
+        if self.whole and heard_ms >= self.length_ms:
+            return self.text
+        letters = heard_ms / 1000 * _LETTERS_A_SECOND * self._speed
+        if self.whole:
+            letters = _letters(self.text) * heard_ms / self.length_ms
+        end = 0
+        for word in _WORD.finditer(self.text):
+            letters -= _letters(self.text[end : word.end()])
+            if letters < 0:
+                break
+            end = word.end()
+        return self._until(end)
+
+    def locate(self, transcript: str) -> str | None:
+        """The text up to the end of what that transcript quotes, or `None` if it quotes too little."""
+        written = list(_WORD.finditer(self.text))
+        heard = _WORD.findall(transcript.casefold())
+        matcher = SequenceMatcher(None, [word[0].casefold() for word in written], heard, autojunk=False)
+        end = matched = 0
+        for start, _, size in matcher.get_matching_blocks():
+            # A word or two alone, far ahead, is a coincidence.
+            if size > 2 or (size and start - end <= 3):
+                end, matched = start + size, matched + size
+        return self._until(written[end - 1].end()) if 2 * matched > len(heard) else None
+
+    def _until(self, end: int) -> str:
+        marks = re.match(r"[.,;:!?。，！？]*", self.text[end:])
+        return self.text[: end + (marks.end() if marks and end else 0)]
+
+
+def _letters(text: str) -> int:
+    return len(text) + 2 * len(_SLOW.findall(text))
