@@ -5,7 +5,8 @@ from contextlib import closing, suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from triton_omni.gateway.realtime.errors import Refusal, error_of
+from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.realtime.errors import error_of
 from triton_omni.gateway.realtime.outbox import Outbox, UnreadError
 from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.session import Session
@@ -24,11 +25,12 @@ async def realtime(websocket: WebSocket) -> None:
     outbox = Outbox(websocket)
     with suppress(WebSocketDisconnect):
         try:
-            pipeline = await Pipeline.behind(websocket.app.state.client)
-        except (Refusal, OmniError) as error:
+            described = await websocket.app.state.pipeline.named(websocket.query_params.get("model"))
+            pipeline = Pipeline(websocket.app.state.client, described)
+        except (ApiError, OmniError) as error:
             outbox.send("error", error=error_of(error))
             await outbox.flush()
-            await websocket.close(_POLICY_VIOLATION if isinstance(error, Refusal) else _TRY_AGAIN_LATER)
+            await websocket.close(_POLICY_VIOLATION if error.status < 429 else _TRY_AGAIN_LATER)
         else:
             await _converse(websocket, pipeline, outbox)
 

@@ -1,4 +1,4 @@
-"""Which of a conversation's turns no longer fit. The gateway has no tokenizer, so it learns from the server."""
+"""Which turns no longer fit. The gateway has no tokenizer, so the server's counts correct its estimates."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from triton_omni.gateway.bodies import Strict
 from triton_omni.gateway.realtime.errors import Refusal
 
 T = TypeVar("T")
@@ -12,11 +13,7 @@ Id = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 Milliseconds = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Struct(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Part(Struct, omit_defaults=True):
+class Part(Strict, omit_defaults=True):
     type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"]
     text: str | None = None
     audio: bytes | None = None
@@ -25,7 +22,7 @@ class Part(Struct, omit_defaults=True):
     detail: Literal["auto", "high"] | None = None
 
 
-class _Item(Struct, kw_only=True):
+class _Item(Strict, kw_only=True):
     id: Id | None = None
     object: Literal["realtime.item"] | None = "realtime.item"
     status: Literal["completed", "incomplete", "in_progress"] | None = None
@@ -47,14 +44,14 @@ class FunctionCallOutput(_Item, tag="function_call_output"):
     output: str
 
 
-class Reference(Struct, tag="item_reference"):
+class Reference(Strict, tag="item_reference"):
     id: Id
 
 
 Item = Message | FunctionCall | FunctionCallOutput
 
 
-class _Event(Struct, kw_only=True):
+class _Event(Strict, kw_only=True):
     event_id: Id | None = None
 
 

@@ -1,10 +1,11 @@
 """What the pipeline can do for a call, and how it is asked."""
 
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
+from triton_omni.gateway.pipeline import VoiceId, chosen_voice, stage_giving, talker_of
 from triton_omni.gateway.realtime.errors import Refusal
 from triton_omni.gateway.realtime.outbox import new_id
 from triton_omni.gateway.realtime.settings import NamedTool, ServerVad, Settings
@@ -24,33 +25,22 @@ _LACKS = {
 class Pipeline:
     def __init__(self, client: AsyncOmniClient, described: Description) -> None:
         self.client, self._described = client, described
-        givers = {each: name for name, stage in described.stages.items() for each in stage["gives"]}
-        if "text" not in givers:
-            raise Refusal(
-                f"the pipeline {described.name!r} cannot talk: it gives no text", code="unsupported"
-            )
-        self._talker = self._thinker = givers["text"]
-        self._transcriber = givers.get("transcript")
-        # From the vocoder back to the thinker. The stage that the thinker feeds has the voices.
-        chain = [givers.get("audio", self._thinker)]
-        while chain[-1] != self._thinker and (source := described.stages[chain[-1]]["from"]):
-            self._talker = chain[-1]
-            chain.append(source)
-        lengths = (described.limits[name].get("max_model_len") for name in chain)
+        thinker, speaks = stage_giving("text", described), "audio" in described.modalities
+        self._talker = talker_of(described) if speaks else thinker
+        self.transcribes = "transcript" in described.modalities
+        self._transcriber = stage_giving("transcript", described) if self.transcribes else thinker
+        # If the thinker reads a listener's words, those stand for a recording.
+        self.reads_transcripts = self._transcriber != thinker
+        lengths = (described.limits[name].get("max_model_len") for name in (thinker, self._talker))
         self.context: int = min(filter(None, lengths), default=2**31)
         self.limits = described.limits[described.name]
-        self.transcribes = self._transcriber is not None
-        # Its thinker reads a listener's words, so those stand for a recording.
-        self.reads_transcripts = self._transcriber not in (None, self._thinker)
-        self._abilities = {*described.inputs, *["speech"] * ("audio" in givers)}
-
-    @classmethod
-    async def behind(cls, client: AsyncOmniClient) -> Self:
-        return cls(client, await client.describe(timeout=30))
+        self._abilities = {*described.inputs, *["speech"] * speaks}
 
     def require(self, ability: str, param: str) -> None:
         if ability not in self._abilities:
-            raise Refusal(f"the pipeline {self._described.name!r} {_LACKS[ability]}", param, "unsupported")
+            raise Refusal(
+                f"the pipeline {self._described.name!r} {_LACKS[ability]}", param, "unsupported_modality"
+            )
 
     def defaults(self) -> Settings:
         settings = Settings(id=new_id("sess"), model=self._described.name)
@@ -63,6 +53,13 @@ class Pipeline:
             self.require("speech", f"{within}.output_modalities")
         if settings.audio.input.transcription:
             self.require("audio", f"{within}.audio.input.transcription")
+        if settings.model not in (None, self._described.name, *self._described.models.values()):
+            raise Refusal(
+                f"this server's model is {self._described.name!r}", f"{within}.model", "model_not_found"
+            )
+        output = settings.audio.output
+        chosen_voice(output.voice, self._described)
+        output.voice = output.voice.id if isinstance(output.voice, VoiceId) else output.voice
         spoken = settings.spoken if settings.output_modalities else "speech" in self._abilities
         settings.output_modalities = ["audio" if spoken else "text"]
         return settings
@@ -72,14 +69,11 @@ class Pipeline:
 
         A server that is busy or down has no objection: the response will tell.
         """
-        trials = []
+        trials: list[Arguments] = []
         if (arguments := self.answering(settings, [])) != self.answering(before, []):
             messages = [*arguments["messages"], {"role": "user", "content": "?"}]
             trials.append(arguments | {"messages": messages, "reply": ""})
-        if (arguments := self.transcribing(settings))["stages"] not in (
-            {},
-            self.transcribing(before)["stages"],
-        ):
+        if (arguments := self.transcribing(settings))["stages"] and arguments != self.transcribing(before):
             trials.append(arguments | {"audio": Recording(Pcmu(), b"\xff" * 800).wav})
         for trial in trials:
             with suppress(OmniError):
@@ -91,7 +85,10 @@ class Pipeline:
     def answering(self, settings: Settings, messages: list[dict[str, Any]]) -> Arguments:
         output, choice, most = settings.audio.output, settings.tool_choice, settings.max_output_tokens
         stages = dict(settings.sampling_parameters.stages)
-        speech = {"voice": output.voice, "speed": None if output.speed == 1 else output.speed}
+        speech = {
+            "voice": chosen_voice(output.voice, self._described),
+            "speed": None if output.speed == 1 else output.speed,
+        }
         if settings.spoken:
             stages[self._talker] = stages.get(self._talker, {}) | _given(speech)
         functions = [_given(msgspec.structs.asdict(tool) | {"type": None}) for tool in settings.tools]

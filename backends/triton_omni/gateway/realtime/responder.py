@@ -70,7 +70,7 @@ class Responder:
         response.cancel("client_cancelled")
 
     def interrupt(self) -> None:
-        """The user speaks. A client that knows better than this clock says so with a `truncate` of its own."""
+        """The user speaks. A client that knows better than this clock says so with its own `truncate`."""
         self._waiting = None
         if response := self.current:
             if (message := response.output.message) and message.speech:

@@ -53,7 +53,8 @@ class Response:
         self._dropped: list[Entry] = []
         self._tell("created", "in_progress")
         self._task = tasks.create_task(self._run())
-        self._task.add_done_callback(lambda _: question.turn and question.turn.close())
+        if turn := question.turn:
+            self._task.add_done_callback(lambda _: turn.close())
 
     def cancel(self, reason: str) -> None:
         self._task.cancel()
@@ -101,7 +102,10 @@ class Response:
         unheard = entries and entries[-1].recordings and not messages_of(entries[-1:], self._pipeline)
         if unheard and (not messages or messages[-1]["role"] not in ("user", "tool")):
             raise Refusal("no speech was heard in the audio", code="no_speech")
-        return self._pipeline.answering(self.question.settings, messages)
+        arguments = self._pipeline.answering(self.question.settings, messages)
+        if not arguments["messages"] and "reply" not in arguments:
+            raise Refusal("there is nothing to answer; add an item, or give instructions", code="no_input")
+        return arguments
 
     def _early(self, entries: list[Entry]) -> AsyncEventStream | None:
         turn, pipeline = self.question.turn, self._pipeline

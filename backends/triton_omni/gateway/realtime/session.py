@@ -2,6 +2,7 @@
 
 import asyncio
 
+from triton_omni.gateway.errors import ApiError
 from triton_omni.gateway.realtime import events
 from triton_omni.gateway.realtime.conversation import Conversation
 from triton_omni.gateway.realtime.entry import Entry, entry_of, messages_of
@@ -33,7 +34,7 @@ class Session:
             fields = events.decode(frame)
             event_id = given if isinstance(given := fields.get("event_id"), str) else None
             await self._act(events.convert(fields, events.Event))
-        except Refusal as error:
+        except ApiError as error:
             self._outbox.send("error", error=error_of(error) | {"event_id": event_id})
 
     def close(self) -> None:
@@ -70,7 +71,7 @@ class Session:
             case events.UpdateSession():
                 settings = self._pipeline.checked(self._settings.updated(event.session, "session"), "session")
                 await self._pipeline.try_out(settings, self._settings)
-                settings.id, settings.model = self._settings.id, self._settings.model
+                settings.id = self._settings.id
                 self._settings = settings
                 self._microphone.configure(settings.audio.input)
                 self._outbox.send("session.updated", session=settings)

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
-from triton_omni.gateway.realtime.events import Item, Reference, Struct, convert
+from triton_omni.gateway.bodies import Strict
+from triton_omni.gateway.pipeline import VoiceId
+from triton_omni.gateway.realtime.events import Item, Reference, convert
 from triton_omni.gateway.realtime.sound import Format, Pcm
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -15,7 +17,7 @@ _Empty = Annotated[list[str], Meta(max_length=0)]
 _MERGED = {"audio", "input", "output", "format", "transcription", "turn_detection"}
 
 
-class ServerVad(Struct):
+class ServerVad(Strict):
     type: Literal["server_vad"] = "server_vad"
     threshold: _Share = 0.5
     prefix_padding_ms: _Wait = 300
@@ -24,47 +26,47 @@ class ServerVad(Struct):
     interrupt_response: bool = True
 
 
-class Transcription(Struct):
+class Transcription(Strict):
     model: str | None = None
     language: str | None = None
     prompt: Literal[""] | None = None
 
 
-class Input(Struct):
+class Input(Strict):
     format: Format = field(default_factory=Pcm)
     transcription: Transcription | None = None
     turn_detection: ServerVad | None = None
 
 
-class Output(Struct):
+class Output(Strict):
     format: Format = field(default_factory=Pcm)
-    voice: str | None = None
+    voice: str | VoiceId | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
 
 
-class AudioSettings(Struct):
+class AudioSettings(Strict):
     input: Input = field(default_factory=Input)
     output: Output = field(default_factory=Output)
 
 
-class Tool(Struct, kw_only=True):
+class Tool(Strict, kw_only=True):
     type: Literal["function"] = "function"
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class NamedTool(Struct):
+class NamedTool(Strict):
     type: Literal["function"]
     name: str
 
 
-class Retention(Struct):
+class Retention(Strict):
     type: Literal["retention_ratio"]
     retention_ratio: _Share
 
 
-class Sampling(Struct, omit_defaults=True):
+class Sampling(Strict, omit_defaults=True):
     """The server checks the values. The keys are listed since the SDK takes paths among the same keywords."""
 
     temperature: Any = None
@@ -80,7 +82,7 @@ class Sampling(Struct, omit_defaults=True):
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-class Settings(Struct):
+class Settings(Strict):
     type: Literal["realtime"] = "realtime"
     object: Literal["realtime.session"] = "realtime.session"
     id: str | None = None
@@ -105,7 +107,7 @@ class Settings(Struct):
         return convert(_merged(msgspec.to_builtins(self), changes), Settings, within)
 
 
-class Scope(Struct):
+class Scope(Strict):
     """The keys of `response.create` that are no settings of a session."""
 
     conversation: Literal["auto", "none"] | None = None

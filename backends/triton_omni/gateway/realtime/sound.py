@@ -10,17 +10,17 @@ from typing import ClassVar, Literal
 import av
 import numpy as np
 
-from triton_omni.gateway.realtime.events import Struct
+from triton_omni.gateway.bodies import Strict
 from triton_omni_client import Audio
 
 
-class Pcm(Struct, tag="audio/pcm"):
+class Pcm(Strict, tag="audio/pcm"):
     codec: ClassVar[str] = "pcm_s16le"
     width: ClassVar[int] = 2
     rate: Literal[24000] = 24000
 
 
-class Pcmu(Struct, tag="audio/pcmu"):
+class Pcmu(Strict, tag="audio/pcmu"):
     codec: ClassVar[str] = "pcm_mulaw"
     width: ClassVar[int] = 1
     rate: ClassVar[int] = 8000

@@ -46,7 +46,8 @@ class Transcripts:
         if arguments and entry.recordings:
             shown = settings.audio.input.transcription is not None
             task = self._start(entry, partial(self._hear, entry, arguments, live, shown))
-            task.add_done_callback(lambda _: live and live.close())
+            if live:
+                task.add_done_callback(lambda _: live.close())
 
     def truncate(self, entry: Entry, heard_ms: float) -> None:
         """The reply's text and audio are kept, since the client may yet report that it played more."""

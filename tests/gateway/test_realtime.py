@@ -1,0 +1,354 @@
+"""The realtime protocol, on tiny models. What they write is noise, but the same noise as through the SDK."""
+
+import base64
+import io
+import json
+import wave
+
+import numpy as np
+import pytest
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect as open_socket
+
+from tests.drawing import file_of
+from tests.gateway.calls import (
+    TRANSCRIBED,
+    connect,
+    encoded,
+    listening,
+    said,
+    samples_of,
+    text_of,
+    user,
+)
+from tests.gateway.web import gateway
+from tests.models.conversations import PHOTO, SPEECH
+from tests.servers import active, becomes_idle, eventually, metric
+from triton_omni_client import OmniClient
+
+pytestmark = pytest.mark.timeout(300, func_only=True)
+
+MANUAL = listening(turn_detection=None)
+TYPED = {"output_modalities": ["text"], "max_output_tokens": 6, "audio": MANUAL}
+ENDLESS = {"max_output_tokens": 4000, "sampling_parameters": {"ignore_eos": True}}
+TALKER = {"talker": {"temperature": 0, "max_tokens": 12}}
+SOUND = encoded(np.resize(SPEECH, 16000), 16000)
+WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+CALL = '<tool_call>\n{{"name": "weather", "arguments": {{"city": "{}"}}}}\n</tool_call>'
+
+
+@pytest.fixture
+def call(omni_web):
+    with connect(omni_web, **TYPED) as call:
+        yield call
+
+
+@pytest.fixture
+def sdk(omni_server):
+    with OmniClient(omni_server.url) as client:
+        yield client
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def recorded(pcm):
+    with wave.open(file := io.BytesIO(), "wb") as wav:
+        wav.setparams((1, 2, 24000, 0, "NONE", ""))
+        wav.writeframes(pcm)
+    return {"type": "input_audio", "input_audio": {"data": text_of(file.getvalue())}}
+
+
+def assert_answers(response, sdk, *messages, **asked):
+    expected = sdk.generate(messages=messages, max_tokens=6, **asked)
+    assert (said(response), response.usage.input_tokens) == (expected.text, expected.usage.prompt_tokens)
+
+
+def test_an_update_changes_only_what_it_names(omni_web):
+    with connect(omni_web) as call:
+        created = call.until("session.created").session
+        assert (created.output_modalities, created.audio.input.turn_detection.type) == (
+            ["audio"],
+            "server_vad",
+        )
+        call.update(instructions="Be brief.", audio=listening(turn_detection={"threshold": 0.7}))
+        session = call.update(audio=listening(format={"type": "audio/pcmu"}, noise_reduction=None))
+        assert (session.instructions, session.audio.input.turn_detection.threshold) == ("Be brief.", 0.7)
+        assert call.update(**session.to_dict()) == session
+        assert call.update(audio=MANUAL).audio.input.turn_detection is None
+
+
+def test_text_a_picture_and_a_recording_reach_the_model_in_order(call, sdk):
+    picture = f"data:image/png;base64,{text_of(file_of(PHOTO))}"
+    call.update(instructions="Be brief.")
+    asked = call.add(
+        user(
+            {"type": "input_image", "image_url": picture},
+            {"type": "input_audio", "audio": text_of(SOUND)},
+            "Well?",
+        )
+    )
+    wrong = call.add(user("Never mind."))
+    first = call.add(user("Hello."), previous_item_id="root")
+    greeting = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hi."}]}
+    call.add(greeting, previous_item_id=first)
+    call.connection.conversation.item.delete(item_id=wrong)
+    response = call.respond()
+    parts = [{"type": "image_url", "image_url": picture}, recorded(SOUND), {"type": "text", "text": "Well?"}]
+    earlier = turn("system", "Be brief."), turn("user", "Hello."), turn("assistant", "Hi.")
+    assert_answers(response, sdk, *earlier, turn("user", parts))
+    assert (response.status, response.status_details.reason) == ("incomplete", "max_output_tokens")
+    assert "".join(each.delta for each in call.seen("response.output_text.delta")) == said(response)
+    assert base64.b64decode(call.retrieve(asked).content[1].audio) == SOUND
+    assert call.refused("conversation.item.retrieve", item_id=wrong).code == "item_not_found"
+
+
+def test_a_turn_reaches_the_server_before_it_ends_and_is_answered_by_that_request(call, sdk, omni_server):
+    call.add(user("Hello."))
+    becomes_idle(omni_server)
+    before = metric(omni_server, "requests_total")
+    call.speak(SOUND)
+    eventually(lambda: active(omni_server))
+    call.connection.input_audio_buffer.commit()
+    response = call.respond()
+    eventually(lambda: metric(omni_server, "requests_total") > before)
+    becomes_idle(omni_server)
+    assert metric(omni_server, "requests_total") == before + 1
+    assert_answers(response, sdk, turn("user", "Hello."), turn("user", [recorded(SOUND)]))
+
+
+def test_a_change_during_or_after_a_turn_is_not_lost_on_its_early_request(call, sdk, omni_server):
+    call.speak(SOUND[:24000])
+    call.update(instructions="Be brief.", audio=listening(transcription={}))
+    call.speak(SOUND[24000:])
+    call.connection.input_audio_buffer.commit()
+    heard = call.until(TRANSCRIBED).transcript
+    spoken = turn("user", [recorded(SOUND)])
+    assert heard == sdk.generate(messages=[spoken], modalities=["transcript"]).transcript
+    assert_answers(call.respond(instructions="Be kind."), sdk, turn("system", "Be kind."), spoken)
+
+    call.speak(SOUND)
+    call.connection.input_audio_buffer.clear()
+    assert call.refused("input_audio_buffer.commit").code == "input_audio_buffer_commit_empty"
+    becomes_idle(omni_server)
+
+
+def test_an_omni_reply_has_the_talkers_samples_in_the_voice_asked_for(call, sdk):
+    voice = sdk.describe().voices[-1]
+    call.add(user("Hello."))
+    spoken = {"output_modalities": ["audio"], "sampling_parameters": {"stages": TALKER}}
+    response = call.respond(audio={"output": {"voice": {"id": voice}}}, **spoken)
+    stages = {"talker": TALKER["talker"] | {"voice": voice}}
+    expected = sdk.generate("Hello.", modalities=["text", "audio"], max_tokens=6, stages=stages)
+    assert said(response) == expected.text
+    np.testing.assert_allclose(samples_of(call.audio(response)) / 32767, expected.audio.samples, atol=2e-4)
+
+    call.connection.conversation.item.truncate(item_id=response.output[0].id, content_index=0, audio_end_ms=0)
+    assert_answers(call.respond(), sdk, turn("user", "Hello."))
+
+
+def test_calls_and_their_outputs_make_a_round_trip(call, sdk):
+    """Random weights call no tool, so the calls are dictated."""
+    call.update(tools=[{"type": "function", **WEATHER}])
+    call.add(user("Rain?"))
+    text = f"Wait.{CALL.format('Oslo')}{CALL.format('Rome')}"
+    _, *calls = call.dictate(text).output
+    assert [json.loads(each.arguments) for each in calls] == [{"city": "Oslo"}, {"city": "Rome"}]
+    told = call.seen("response.function_call_arguments.done")
+    assert [(e.call_id, e.name, e.arguments) for e in told] == [
+        (c.call_id, "weather", c.arguments) for c in calls
+    ]
+    for each in calls:
+        call.add({"type": "function_call_output", "call_id": each.call_id, "output": "Dry."})
+    made = [{"function": {"name": "weather", "arguments": each.arguments}} for each in calls]
+    history = (
+        turn("user", "Rain?"),
+        turn("assistant", "Wait.") | {"tool_calls": made},
+        *[turn("tool", "Dry.")] * 2,
+    )
+    assert_answers(call.respond(), sdk, *history, tools=[{"type": "function", "function": WEATHER}])
+
+    forced = call.respond(tool_choice={"type": "function", "name": "weather"}, max_output_tokens=60)
+    assert said(forced).startswith('<tool_call>\n{"name": "weather"')
+    assert len(call.dictate(text, parallel_tool_calls=False).output) == 2
+
+
+def test_a_response_out_of_band_runs_beside_another_and_leaves_no_trace(call, sdk, omni_server):
+    asked = call.add(user("Hello."))
+    call.add(user("Bye."))
+    call.connection.response.create(response=ENDLESS)
+    running = call.until("response.output_text.delta")
+    assert call.refused("response.create").code == "conversation_already_has_active_response"
+    items = [{"type": "item_reference", "id": asked}, user("Happy?")]
+    aside = call.respond(conversation="none", input=items, metadata={"topic": "mood"})
+    assert (aside.metadata, aside.conversation_id) == ({"topic": "mood"}, None)
+    assert_answers(aside, sdk, turn("user", "Hello."), turn("user", "Happy?"))
+    assert call.refused("conversation.item.retrieve", item_id=aside.output[0].id).code == "item_not_found"
+
+    call.connection.response.cancel(response_id=running.response_id)
+    cancelled = call.until("response.done").response
+    assert (cancelled.status, cancelled.output[0].status) == ("cancelled", "incomplete")
+    assert call.refused("response.cancel").code == "response_cancel_not_active"
+    becomes_idle(omni_server)
+
+
+def test_a_call_that_outgrows_the_context_drops_its_oldest_turns(call, sdk):
+    rules = call.add(
+        {"type": "message", "role": "system", "content": [{"type": "input_text", "text": "Hush."}]}
+    )
+    turns = []
+    for number in range(6):  # each is about a quarter of the context, and five times the first estimate
+        turns.append((call.add(user(text := str(number) * 2000)), text, response := call.respond()))
+        assert response.usage.output_tokens == 6
+    ids = [each for asked, _, response in turns for each in (asked, response.output[0].id)]
+    dropped = [event.item_id for event in call.seen("conversation.item.deleted")]
+    assert dropped == ids[: len(dropped)] and 4 <= len(dropped) <= 8 and rules not in dropped
+    kept = [
+        m for _, t, r in turns[len(dropped) // 2 :] for m in (turn("user", t), turn("assistant", said(r)))
+    ]
+    assert_answers(response, sdk, turn("system", "Hush."), *kept[:-1])
+
+    # One that can never fit costs the others nothing.
+    call.events.clear()
+    huge = call.add(user("7" * 9000))
+    call.connection.response.create()
+    assert "the context holds 8192" in call.until("error").error.message
+    assert call.until("response.done").response.status == "failed"
+    assert not call.seen("conversation.item.deleted")
+    call.connection.conversation.item.delete(item_id=huge)
+
+    call.add(user("8" * 6000))
+    call.connection.response.create(response={"truncation": "disabled"})
+    assert "the context holds 8192" in call.until("error").error.message
+    call.until("response.done")
+    assert call.respond().usage.output_tokens == 6
+
+
+def test_the_history_and_the_input_buffer_are_bounded(call, sdk):
+    most = sdk.describe().limits["omni"]["max_files"]
+    brief = user({"type": "input_audio", "audio": text_of(SOUND[:4800])})
+    first, *_ = (call.add(brief) for _ in range(most + 1))
+    call.update(truncation="disabled", audio=listening(format={"type": "audio/pcmu"}))
+    assert [event.item_id for event in call.seen("conversation.item.deleted")] == [first]
+    assert call.refused("conversation.item.create", item=brief).code == "conversation_full"
+    error = call.refused("input_audio_buffer.append", audio=text_of(bytes(8000 * 301)))
+    assert error.code == "input_audio_buffer_full"
+
+
+def test_a_client_that_leaves_aborts_its_requests(omni_server, omni_web):
+    for act in (lambda: call.connection.response.create(response=ENDLESS), lambda: call.speak(SOUND)):
+        becomes_idle(omni_server)
+        aborted = metric(omni_server, "requests_total", outcome="abort")
+        with connect(omni_web, **TYPED) as call:
+            call.add(user("Hello."))
+            act()
+            eventually(lambda: active(omni_server))
+        eventually(
+            lambda before=aborted: metric(omni_server, "requests_total", outcome="abort") == before + 1
+        )
+
+
+def test_a_client_that_asks_and_never_reads_is_closed(omni_web):
+    url = omni_web.replace("http", "ws") + "/v1/realtime"
+    item = user({"type": "input_audio", "audio": text_of(bytes(2**20))}) | {"id": "long"}
+    with open_socket(url, proxy=None, compression=None, max_size=None, max_queue=1) as socket:
+        socket.send(json.dumps({"type": "conversation.item.create", "item": item}))
+        answers = 0
+        with pytest.raises(ConnectionClosed) as closed:
+            for _ in range(100):
+                socket.send(json.dumps({"type": "conversation.item.retrieve", "item_id": "long"}))
+            while socket.recv(60):
+                answers += 1
+    assert (closed.value.rcvd.code, answers < 50) == (1008, True)
+
+
+@pytest.mark.parametrize(
+    ("session", "param"),
+    [
+        ({"type": "transcription"}, "session.type"),
+        ({"modalities": ["text"]}, "session.modalities"),
+        ({"model": "gpt-realtime"}, "session.model"),
+        ({"reasoning": {"effort": "low"}}, "session.reasoning"),
+        ({"include": ["item.input_audio_transcription.logprobs"]}, "session.include"),
+        ({"tools": [{"type": "mcp", "server_label": "a"}]}, "session.tools[0].type"),
+        ({"audio": listening(noise_reduction={"type": "far_field"})}, "session.audio.input.noise_reduction"),
+        ({"audio": listening(format={"rate": 16000})}, "session.audio.input.format.rate"),
+        (
+            {"audio": listening(turn_detection={"type": "semantic_vad"})},
+            "session.audio.input.turn_detection.type",
+        ),
+        ({"audio": listening(transcription={"prompt": "Oslo"})}, "session.audio.input.transcription.prompt"),
+        ({"audio": listening(transcription={"language": "de"})}, "session"),
+        ({"audio": {"output": {"voice": "nobody"}}}, "voice"),
+        ({"audio": {"output": {"speed": 1.5}}, "output_modalities": ["audio"]}, "session"),
+        ({"sampling_parameters": {"image": "cat.png"}}, "session.sampling_parameters.image"),
+        ({"tool_choice": "required"}, "session"),
+    ],
+)
+def test_a_setting_that_is_not_supported_is_refused_with_the_rest_of_its_update(call, session, param):
+    before = call.update()
+    assert call.refused("session.update", session=session | {"instructions": "Lost."}).param == param
+    assert call.update() == before
+
+
+def test_a_bad_event_gets_an_error_and_the_session_goes_on(call, sdk):
+    for frame in ("", "{", "[]", '{"type": "\\ud800"}', '{"a": ' + "[" * 100_000):
+        call.connection.send_raw(frame)
+        assert call.until("error").error.code == "invalid_json"
+    call.connection.response.create()
+    assert call.until("error").error.code == "no_input"
+    asked = call.add(user("Hello.") | {"id": "hello"})
+    create = "conversation.item.create"
+    for kind, fields, param in [
+        ("output_audio_buffer.clear", {}, "type"),
+        ("input_audio_buffer.append", {}, "audio"),
+        ("input_audio_buffer.append", {"audio": "not base64!"}, "audio"),
+        ("response.create", {"response": {"conversation": "other"}}, "response.conversation"),
+        ("response.create", {"response": {"prompt": {"id": "a"}}}, "response.prompt"),
+        ("conversation.item.truncate", {"item_id": asked, "content_index": 0, "audio_end_ms": 0}, "item_id"),
+        (create, {"item": user("Again.") | {"id": asked}}, "item.id"),
+        (create, {"item": user("Later."), "previous_item_id": "none"}, "previous_item_id"),
+        (create, {"item": user({"type": "input_text"})}, "item.content[0].text"),
+        (create, {"item": user("Hi.") | {"role": "assistant"}}, "item.content[0].type"),
+        (
+            create,
+            {"item": user({"type": "input_image", "image_url": "cat.png"})},
+            "item.content[0].image_url",
+        ),
+        (create, {"item": {"type": "function_call", "name": "f", "arguments": "{"}}, "item.arguments"),
+        (create, {"item": {"type": "function_call_output", "call_id": "a", "output": ""}}, "item.call_id"),
+    ]:
+        assert call.refused(kind, **fields).param == param
+    assert_answers(call.respond(), sdk, turn("user", "Hello."))
+
+
+def test_a_browser_gets_the_subprotocol_that_it_offers(omni_web):
+    url = omni_web.replace("http", "ws") + "/v1/realtime"
+    with open_socket(url, subprotocols=["openai-insecure-api-key.none", "realtime"], proxy=None) as socket:
+        assert (socket.subprotocol, json.loads(socket.recv())["type"]) == ("realtime", "session.created")
+
+
+def test_another_model_is_refused(omni_web):
+    with connect(omni_web, "gpt-realtime") as call:
+        assert call.until("error").error.code == "model_not_found"
+        with pytest.raises(ConnectionClosed):
+            call.until("session.created")
+
+
+def test_a_pipeline_that_cannot_listen_or_speak_says_so_and_writes(drawing_web):
+    with connect(drawing_web, "qwen_image") as call:
+        session = call.until("session.created").session
+        assert (session.output_modalities, session.audio.input.turn_detection) == (["text"], None)
+        assert "cannot listen" in call.refused("input_audio_buffer.append", audio=text_of(SOUND)).message
+        assert (
+            "cannot speak"
+            in call.refused("response.create", response={"output_modalities": ["audio"]}).message
+        )
+        call.add(user("Hello."))
+        assert call.respond(max_output_tokens=3).usage.output_tokens == 3
+
+
+def test_a_pipeline_that_writes_no_text_says_so_and_closes(drawing_server):
+    with gateway(drawing_server, "--name=z_image") as url, connect(url, "z_image") as call:
+        assert "gives no text" in call.until("error").error.message
