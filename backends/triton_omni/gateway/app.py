@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from triton_omni.gateway import chat, images, pipeline, realtime, speech, transcriptions
+from triton_omni.gateway import chat, images, pipeline, playground, realtime, speech, transcriptions
 from triton_omni.gateway.errors import handle_errors
 from triton_omni.gateway.guards import Access, Guard
 from triton_omni_client import AsyncOmniClient
@@ -31,4 +31,5 @@ def create_app(client: AsyncOmniClient, access: Access) -> FastAPI:
         )
     for routes in (pipeline, chat, speech, transcriptions, images, realtime):
         app.include_router(routes.router)
+    playground.mount(app)
     return app

@@ -48,6 +48,7 @@ class PipelineModel:
         steps = min(can.default("num_inference_steps") or 50, can.sizes.max_steps)
         shown = can.sizes.shown | {"max_images": can.max_images, "default_steps": steps}
         shown |= {"max_frames": can.max_frames} if can.video else {}
+        shown |= {} if can.previews else {"max_previews": 0}
         self.info = StageInfo(
             str(self._place.device),
             self._place.dtype_name,

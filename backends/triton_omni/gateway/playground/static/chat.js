@@ -1,0 +1,64 @@
+// A reply from /v1/chat/completions.
+
+import { events } from "./api.js";
+import { kindOf } from "./attachments.js";
+import { dataUrl, decode } from "./base64.js";
+import { giverOf, previews } from "./pipeline.js";
+import { settings } from "./settings.js";
+
+/** Shows it in `turn`. If the mode converses, both sides join `history`, as far as the reply came. */
+export async function chat({ pipeline, question, mode, history, speech, signal }, turn) {
+  const asked = { role: "user", content: await parts(question) };
+  const { system } = settings();
+  const before = mode.converses ? [...(system ? [{ role: "system", content: system }] : []), ...history] : [];
+  const body = { ...parameters(pipeline, question, mode), messages: [...before, asked], stream: true };
+  try {
+    for await (const chunk of events("v1/chat/completions", body, signal)) {
+      show(chunk.choices[0].delta, turn, speech);
+      if (chunk.triton_omni) turn.measure(chunk.triton_omni.stages);
+    }
+  } finally {
+    const counts = turn.isComplete || (signal.aborted && turn.text);
+    if (mode.converses && counts) history.push(asked, { role: "assistant", content: turn.text });
+  }
+}
+
+async function parts({ text, files }) {
+  const attached = files.map(async (file) => {
+    const type = `${kindOf(file)}_url`;
+    return { type, [type]: { url: await dataUrl(file) } };
+  });
+  return [...(await Promise.all(attached)), ...(text ? [{ type: "text", text }] : [])];
+}
+
+function parameters(pipeline, question, mode) {
+  const { voice, tokens, temperature, size, steps, seed } = settings();
+  const body = { model: pipeline.name, modalities: [...mode.modalities], seed, stages: {} };
+  if (pipeline.modalities.includes("transcript") && question.files.some((file) => kindOf(file) === "audio")) {
+    body.modalities.push("transcript");
+  }
+  if (mode.modalities.includes("audio")) body.audio = { format: "pcm16", voice };
+  if (mode.converses) Object.assign(body, { max_completion_tokens: tokens, temperature });
+  if (mode.reads) body.stages[giverOf(pipeline, "text")] = { reply: question.text };
+  const drawer = giverOf(pipeline, mode.modalities.at(-1));
+  if (pipeline.limits[drawer].max_steps) {
+    const [width, height] = size?.split("x").map(Number) ?? [];
+    body.stages[drawer] = { width, height, num_inference_steps: steps };
+    if (mode.modalities.includes("image")) body.stages[drawer].preview_interval = previews(pipeline, steps).interval;
+  }
+  return body;
+}
+
+function show({ content, reasoning_content: thought, audio = {}, triton_omni: more = {} }, turn, speech) {
+  const bytes = (url) => decode(url.slice(url.indexOf(",") + 1));
+  if (more.transcript) turn.hear(more.transcript);
+  if (thought) turn.think(thought);
+  if (content || audio.transcript) turn.write(content || audio.transcript);
+  if (audio.data) {
+    turn.saw("First sound");
+    speech.add(decode(audio.data));
+  }
+  if (more.steps) turn.progress(more);
+  if (more.preview || more.image) turn.draw(bytes(more.preview ?? more.image), !more.image);
+  if (more.video) turn.film(bytes(more.video));
+}
