@@ -18,11 +18,19 @@ def chromium(microphone):
         absent = pytest.fail if os.environ.get("CI") else pytest.skip
         absent("there is no chromium; run `apt-get install chromium`, or put it on PATH")
     flags = [
-        *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
+        *(
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--disable-quic",
+        ),
         *("--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={microphone}%noloop"),
     ]
     expect.set_options(timeout=_PATIENCE_MS)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=flags) as it:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=flags) as it,
+    ):
         yield it
 
 
@@ -72,5 +80,7 @@ def stages(reply):
 def file_in(page, media):
     """What the user gets by saving that picture or sound."""
     with page.expect_download() as saved:
-        media.evaluate("({src}) => Object.assign(document.createElement('a'), {href: src, download: ''}).click()")
+        media.evaluate(
+            "({src}) => Object.assign(document.createElement('a'), {href: src, download: ''}).click()"
+        )
     return saved.value.path().read_bytes()

@@ -27,8 +27,8 @@ AudioBufferSourceNode.prototype.start = function (when) {
   window.loudspeaker = this.context;
 };
 window.shown = 0;
-new MutationObserver((changes) => (shown += changes.filter(({target}) => target.matches(".reply img")).length))
-  .observe(document, {subtree: true, attributeFilter: ["src"]});
+const count = (changes) => (shown += changes.filter(({target}) => target.matches(".reply img")).length);
+new MutationObserver(count).observe(document, {subtree: true, attributeFilter: ["src"]});
 """
 
 
@@ -57,7 +57,9 @@ def modes(page):
 
 def test_a_spoken_turn_is_heard_and_answered_aloud_without_gaps(page, voice_web, voice_server, microphone):
     with OmniClient(voice_server.url) as client:
-        question = client.generate(reply="Hello. What is the capital of France?", modalities=["audio"], seed=0)
+        question = client.generate(
+            reply="Hello. What is the capital of France?", modalities=["audio"], seed=0
+        )
     question.audio.save(microphone)
     page.context.grant_permissions(["microphone"])
     page.goto(voice_web)
@@ -165,7 +167,9 @@ def test_files_reach_the_model_and_stay_in_the_conversation_on_a_phone(page, omn
     asked, answered, _ = request.value.post_data_json["messages"]
     assert asked["content"][1]["video_url"]["url"].endswith(base64.b64encode(video).decode())
     assert answered == {"role": "assistant", "content": first}
-    assert page.evaluate("[...document.querySelectorAll('html, main')].map((it) => it.scrollWidth)") == [320] * 2
+    assert (
+        page.evaluate("[...document.querySelectorAll('html, main')].map((it) => it.scrollWidth)") == [320] * 2
+    )
 
 
 def test_it_asks_for_the_key_until_it_is_right_and_says_when_the_gateway_is_gone(page, omni_server):
