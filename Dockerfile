@@ -44,7 +44,7 @@ VOLUME /cache
 WORKDIR /cache
 USER 1000:1000
 
-EXPOSE 8000 8001 8002
+EXPOSE 8000 8001 8002 9000
 # It names no model: this Triton asks each one that it has loaded. The first start downloads the weights.
 HEALTHCHECK --start-period=1h --interval=15s --timeout=10s \
     CMD ["curl", "--fail", "--silent", "--noproxy", "*", "http://127.0.0.1:8000/v2/health/ready"]

@@ -52,7 +52,9 @@ def serving(address: Address, *arguments: str) -> Iterator[None]:
     command = [str(Path(sys.executable).with_name("triton-omni")), "serve", "qwen3-omni", "--tiny", *ports]
     # Threads would only make a tiny model's stages fight over the cores.
     with subprocess.Popen(
-        [*command, *arguments], env={"OMP_NUM_THREADS": "1"} | os.environ, stderr=subprocess.DEVNULL
+        [*command, "--web-port=0", *arguments],
+        env={"OMP_NUM_THREADS": "1"} | os.environ,
+        stderr=subprocess.DEVNULL,
     ) as process:
         try:
             yield

@@ -67,7 +67,8 @@ def is_ready(server):
 
 
 def serve(folder, *arguments):
-    return running([COMMAND, "serve", "--device=cpu", *map(str, arguments)], folder)
+    """With no gateway, unless the arguments give it a port."""
+    return running([COMMAND, "serve", "--device=cpu", "--web-port=0", *map(str, arguments)], folder)
 
 
 def bare(folder, *pipelines, **environment):

@@ -28,7 +28,7 @@ from triton_omni.triton.server import Address
 
 
 def refusal(*arguments, address=None, **options):
-    result = run("serve", *arguments, *port_flags(address or Address.unused()), **options)
+    result = run("serve", "--web-port=0", *arguments, *port_flags(address or Address.unused()), **options)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert len(result.stderr.splitlines()) < 12

@@ -138,6 +138,22 @@ def test_a_pod_gets_only_the_secrets_that_it_needs():
     assert [port["name"] for port in objects["Service"]["demo"]["spec"]["ports"]] == ["grpc"]
 
 
+def test_an_api_key_leaves_no_way_around_the_gateway():
+    def ports(objects):
+        return [port["port"] for port in objects["Service"]["demo"]["spec"]["ports"]]
+
+    assert ports(render({})) == [8001, 8000, 9000]
+    assert ports(render({"gateway": {"enabled": False}})) == [8001, 8000]
+    peers = [{"podSelector": {"matchLabels": {"team": "speech"}}}]
+    objects = render(SPLIT | {"gateway": {"existingSecret": "key"}, "networkPolicy": {"tritonFrom": peers}})
+    assert ports(objects) == [9000]
+    assert [name for name, pod in templates(objects).items() if "API_KEY" in str(pod)] == ["omni"]
+    policy = objects["NetworkPolicy"]["demo-omni"]["spec"]
+    assert selects(policy["podSelector"], templates(objects)["omni"]["metadata"]["labels"])
+    opened = {port["port"]: rule.get("from") for rule in policy["ingress"] for port in rule["ports"]}
+    assert opened == {9000: None, 8002: None, 8000: peers, 8001: peers}
+
+
 @pytest.mark.parametrize(
     "text",
     ["no", "1e3", "=", ' a: "b" # {{ .Release.Name }} $(HOME) <&> \\ é 小 🙂\n---\nkind: Pod\n\t%s\n\n'],
@@ -183,6 +199,8 @@ def test_text_stays_text(text, tmp_path):
         ({"pods": {"omni": {"replicas": 3, "autoscaling": {"maxReplicas": 2}}}}, "is the minimum"),
         ({"podDefaults": {"graceSeconds": -1}}, "graceSeconds"),
         ({"podDefaults": {"shmSize": "lots"}}, "shmSize"),
+        ({"gateway": {"allowOrigins": ["example.org"]}}, "allowOrigins"),
+        ({"gateway": {"existingSecret": "key"}, "tls": {"existingSecret": "own"}}, "end TLS at an Ingress"),
         ({"tls": {"clientAuth": True}}, "needs tls.existingSecret"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -56,7 +56,8 @@ def test_each_requirement_is_in_nvidias_image_or_pinned_to_a_version_that_the_te
     assert image.items() <= (pins("constraints.txt") | pins("constraints-vllm.txt")).items()
     project = PYPROJECT["project"]
     extras = project["optional-dependencies"]
-    required = [*project["dependencies"], *extras["server"], *extras["voice"]]
+    required = [*project["dependencies"], *extras["gateway"], *extras["server"], *extras["voice"]]
     names = {canonicalize_name(Requirement(each).name) for each in required} - {"triton-omni"}
     come_with_vllm = {"msgspec", "numpy", "pillow", "psutil", "pyyaml", "rich", "safetensors", "torch"}
+    come_with_vllm |= {"fastapi", "python-multipart", "uvicorn", "websockets"}
     assert names - image.keys() == come_with_vllm

@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import openai
 import pytest
 import yaml
 
@@ -19,7 +20,7 @@ NAMES = {"single": "omni", "split": "speaker"}  # of each shape's pipeline
 COMMON = {"device": "cpu", "huggingFace": {"offline": True}, "serviceMonitor": {"enabled": True}}
 POD = {"autoscaling": {"maxReplicas": 2}, "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}
 VALUES = {
-    "single": {"tiny": True, "podDefaults": POD},
+    "single": {"tiny": True, "podDefaults": POD, "gateway": {"existingSecret": "key", "allowOrigins": ["*"]}},
     "split": {
         "pipeline": {"name": NAMES["split"], "model": "/cache/model"},
         "podDefaults": POD | {"cacheVolume": {"persistentVolumeClaim": {"claimName": "weights"}}},
@@ -40,7 +41,8 @@ def releases(folder, tiny_omni):
     first, *others = addresses(5)
     (folder / "weights").mkdir()
     (folder / "weights" / "model").symlink_to(tiny_omni)
-    made = {"certificate": write_certificate(folder, *others)}, {"weights": folder / "weights"}
+    secrets = {"certificate": write_certificate(folder, *others), "key": {"api-key": b"sesame\n"}}
+    made = secrets, {"weights": folder / "weights"}
     single, split = (
         Release(render(COMMON | VALUES[shape] | {"shape": shape}, shape), folder, own, *made)
         for shape, own in (("single", [first]), ("split", others))
@@ -64,7 +66,9 @@ def clients(folder, releases, query):
     def client(shape, **options):
         releases[shape].wait_for("startupProbe")
         token = releases[shape].secrets[f"{shape}-tokens"]["token"].decode()
-        return OmniClient(releases[shape].url(shape, "grpc"), model=NAMES[shape], token=token, **options)
+        return OmniClient(
+            releases[shape].url(f"{shape}-omni", "grpc"), model=NAMES[shape], token=token, **options
+        )
 
     with client("single") as single, client("split", **tls) as split:
         eventually(lambda: single.status().ready and split.status().ready)
@@ -87,6 +91,17 @@ def test_both_shapes_say_the_same(replies):
     assert single.audio.samples.std() > 0.01
     assert split.text == single.text
     np.testing.assert_allclose(split.audio.samples, single.audio.samples, atol=1e-4, rtol=0)
+
+
+def test_the_gateway_answers_on_the_service_to_those_with_the_key(releases, replies):
+    url = f"http://{releases['single'].url('single', 'web')}/v1"
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=url, api_key="sesame", http_client=direct) as client:
+        asked = {"messages": [{"role": "user", "content": "What is up?"}], "temperature": 0, "max_tokens": 8}
+        completion = client.chat.completions.create(model="omni", **asked)
+        assert completion.choices[0].message.content == replies["single"].text
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="other").models.list()
 
 
 @shapes

@@ -4,7 +4,7 @@ import argparse
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,12 +19,15 @@ from triton_omni.pipeline.repository import write_repository
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.log import Log
-from triton_omni.triton.server import Address, Server
+from triton_omni.triton.server import Address, Server, check_certificate
 
 
 @contextmanager
 def launched(
-    args: argparse.Namespace, address: Address, log_file: str | None = None
+    args: argparse.Namespace,
+    address: Address,
+    log_file: str | None = None,
+    on_chosen: Callable[[Pipeline], None] = lambda _: None,
 ) -> Iterator[tuple[Pipeline, Server]]:
     """The cheap checks come first. SIGTERM acts as Ctrl-C does, and either leaves nothing behind."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -32,7 +35,8 @@ def launched(
             signal.signal(number, signal.default_int_handler)
     pipeline = chosen_pipeline(args)
     address.check_free()
-    address.check_tls()
+    check_certificate(address.cert, address.key, address.ca)
+    on_chosen(pipeline)
     with tempfile.TemporaryDirectory(prefix="triton-omni-", ignore_cleanup_errors=True) as folder:
         binary = find_binary(Path(folder))
         require_server()

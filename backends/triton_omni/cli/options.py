@@ -37,6 +37,16 @@ def add_stages_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_grace_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--grace-seconds",
+        type=float,
+        default=30,
+        metavar="SECONDS",
+        help="how long running requests may take once it is told to stop (default: %(default)s)",
+    )
+
+
 def has_orchestrator(args: argparse.Namespace, pipeline: Pipeline) -> bool:
     return not args.stages or any(
         each in ("omni", pipeline.name) and each not in pipeline.stages for each in args.stages

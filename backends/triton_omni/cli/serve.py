@@ -1,13 +1,25 @@
 """Run a pipeline on Triton, and watch over it."""
 
 import argparse
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 
+from triton_omni.cli import web
 from triton_omni.cli.launch import launched
-from triton_omni.cli.options import add_pipeline_arguments, add_stages_argument
+from triton_omni.cli.options import (
+    add_grace_argument,
+    add_pipeline_arguments,
+    add_stages_argument,
+    has_orchestrator,
+)
+from triton_omni.cli.reply import note
+from triton_omni.pipeline.spec import Pipeline
+from triton_omni.protocol.errors import SetupError
 from triton_omni.triton.server import Address
 from triton_omni.triton.supervisor import Supervisor
+from triton_omni_client import AsyncOmniClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(
             f"--{name}-port", type=int, default=port, metavar="PORT", help="default: %(default)s"
         )
-    parser.add_argument(
-        "--grace-seconds",
-        type=float,
-        default=30,
-        metavar="SECONDS",
-        help="how long running requests may take once it is told to stop (default: %(default)s)",
-    )
+    web.add_arguments(parser, "of the OpenAI API and the playground; 0 turns them off (default: %(default)s)")
+    parser.add_argument("--web-host", help="the address for those two alone (default: --host)")
+    add_grace_argument(parser)
     parser.add_argument(
         "--log", metavar="FILE", help="for Triton's log, or - for stderr (default: a temporary file)"
     )
@@ -40,18 +48,61 @@ def run(args: argparse.Namespace) -> int:
     address = Address(
         args.host, args.http_port, args.grpc_port, args.metrics_port, args.tls_cert, args.tls_key, args.tls_ca
     )
-    with suppress(KeyboardInterrupt), launched(args, address, args.log) as (pipeline, server):
+    gateway = _Gateway(args, address)
+    with (
+        suppress(KeyboardInterrupt),
+        closing(gateway),
+        launched(args, address, args.log, gateway.start) as (pipeline, server),
+    ):
         server.log.shows_requests = True
         server.log.tell(
             f"Serving {', '.join(args.stages or [pipeline.name])} on {address.host}: "
             f"gRPC {address.grpc_port}, HTTP {address.http_port}, metrics {address.metrics_port}. "
             f"Triton's log is {server.log}. Ctrl-C stops it."
         )
+        if gateway.where:
+            server.log.tell(gateway.where)
         with Supervisor(server, pipeline.name) as supervisor:
             with suppress(KeyboardInterrupt):
                 supervisor.wait_for_shutdown()
             server.log.tell(
                 f"Finishing the running requests, for {args.grace_seconds:g} s at most. Ctrl-C stops at once."
             )
+            closes_at = time.monotonic() + args.grace_seconds
             supervisor.drain(args.grace_seconds)
+            gateway.close(max(0, closes_at - time.monotonic()))  # its clients may still be reading
     return 0
+
+
+class _Gateway:
+    """It starts before Triton does, so it answers by the time that Triton says it is ready."""
+
+    def __init__(self, args: argparse.Namespace, address: Address) -> None:
+        self._args, self._address, self.where = args, address, ""
+        self._stop: Callable[[float], None] = lambda _: None
+
+    def start(self, pipeline: Pipeline) -> None:
+        args, address = self._args, self._address
+        if not args.web_port or not has_orchestrator(args, pipeline):
+            return
+        try:
+            if address.cert:
+                raise SetupError(
+                    "--tls-cert rules out --web-port; run `triton-omni gateway` beside the server"
+                )
+            if args.web_port in address.ports.values():
+                raise SetupError(f"port {args.web_port} is one of Triton's; choose another with --web-port")
+            listener = web.listen(args.web_host or args.host, args.web_port)
+        except SetupError as error:
+            if args.web_port_given:
+                raise
+            note(f"Going on without the OpenAI API and the playground: {error}")
+            return
+        host = "127.0.0.1" if address.host == "0.0.0.0" else address.host
+        direct = [("grpc.enable_http_proxy", 0)]
+        client = AsyncOmniClient(f"{host}:{address.grpc_port}", model=pipeline.name, channel_args=direct)
+        server, self.where = web.start(args, listener, client)
+        self._stop = server.stop
+
+    def close(self, grace_seconds: float = 0) -> None:
+        self._stop(grace_seconds)

@@ -63,18 +63,6 @@ class Address:
             flags += ["--grpc-use-ssl=1", f"--grpc-server-cert={self.cert}", f"--grpc-server-key={self.key}"]
         return flags + ([f"--grpc-root-cert={self.ca}", "--grpc-use-ssl-mutual=1"] if self.ca else [])
 
-    def check_tls(self) -> None:
-        if not (self.cert or self.key or self.ca):
-            return
-        if not (self.cert and self.key):
-            raise SetupError("TLS needs both --tls-cert and --tls-key")
-        try:
-            ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.ca).load_cert_chain(
-                self.cert, self.key, ""
-            )
-        except OSError as error:
-            raise SetupError(f"the --tls files are not a certificate and its key in PEM ({error})") from None
-
     def check_free(self) -> None:
         if len(set(self.ports.values())) < len(self.ports):
             raise SetupError("--http-port, --grpc-port and --metrics-port must differ")
@@ -89,6 +77,17 @@ class Address:
                 raise SetupError(
                     f"cannot listen on {self.host}:{port} ({error}); check --host and --{name}-port"
                 ) from None
+
+
+def check_certificate(cert: Path | None, key: Path | None, ca: Path | None = None) -> None:
+    if not (cert or key or ca):
+        return
+    if not (cert and key):
+        raise SetupError("TLS needs both --tls-cert and --tls-key")
+    try:
+        ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=ca).load_cert_chain(cert, key, "")
+    except OSError as error:
+        raise SetupError(f"the --tls files are not a certificate and its key in PEM ({error})") from None
 
 
 class Server:

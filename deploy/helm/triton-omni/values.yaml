@@ -43,6 +43,12 @@ service:
   type: ClusterIP
   annotations: {}
 
+gateway:  # the OpenAI API and the playground; off with tls
+  enabled: true
+  existingSecret: ""  # with the key api-key
+  allowOrigins: []
+  maxBodyMb: 64
+
 tokens:
   existingSecret: ""  # with the keys token and stage-token; if empty, the chart makes one
 
@@ -61,6 +67,7 @@ disruptionBudget:
 networkPolicy:
   enabled: true
   metricsFrom: []  # peers that may read the stages' metrics; anyone if empty
+  tritonFrom: []  # with an API key: peers that may go round the gateway, to Triton's ports
 
 serviceMonitor:
   enabled: false

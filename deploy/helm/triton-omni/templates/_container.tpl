@@ -4,7 +4,8 @@
 {{- $pod := last . }}
 {{- $values := $root.Values }}
 {{- $repository := required "image.repository: no image is published; build and push your own, as docs/container.md says" $values.image.repository }}
-{{- $tokens := $values.tokens.existingSecret | default (printf "%s-tokens" $root.Release.Name) -}}
+{{- $tokens := $values.tokens.existingSecret | default (printf "%s-tokens" $root.Release.Name) }}
+{{- $gateway := and (eq $pod.component "omni") (include "triton-omni.hasGateway" $root) -}}
 name: server
 image: {{ printf "%s:%s" $repository ($values.image.tag | default $root.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
@@ -22,6 +23,15 @@ args:
   - --http-port=8000
   - --grpc-port=8001
   - --metrics-port=8002
+  {{- if $gateway }}
+  - --web-port=9000
+  - --max-body-mb={{ int $values.gateway.maxBodyMb }}
+  {{- range $values.gateway.allowOrigins }}
+  - {{ printf "--allow-origin=%s" . | quote }}
+  {{- end }}
+  {{- else }}
+  - --web-port=0
+  {{- end }}
   - --grace-seconds={{ int $pod.graceSeconds }}
   - --log=-
   {{- if $values.tls.existingSecret }}
@@ -42,6 +52,11 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote $tokens }}, key: token}
   {{- end }}
+  {{- if and $gateway $values.gateway.existingSecret }}
+  - name: TRITON_OMNI_API_KEY
+    valueFrom:
+      secretKeyRef: {name: {{ quote $values.gateway.existingSecret }}, key: api-key}
+  {{- end }}
   {{- if and $pod.stages $values.huggingFace.existingSecret }}
   - name: HF_TOKEN
     valueFrom:
@@ -61,6 +76,9 @@ ports:
   - {name: http, containerPort: 8000}
   - {name: grpc, containerPort: 8001}
   - {name: metrics, containerPort: 8002}
+  {{- if $gateway }}
+  - {name: web, containerPort: 9000}
+  {{- end }}
 {{- /* The ports open once the weights have been downloaded and loaded. */}}
 startupProbe:
   httpGet: {path: /v2/health/live, port: http}

@@ -25,3 +25,29 @@ spec:
       from: {{ toJson . }}
       {{- end }}
 {{- end }}
+{{- /* Triton's ports would be a way around the API key. */}}
+{{- if and .Values.networkPolicy.enabled .Values.gateway.existingSecret }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ printf "%s-omni" .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "triton-omni.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "triton-omni.selector" (list . "omni") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9000}]
+    - ports: [{port: 8002}]
+      {{- with .Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- with .Values.networkPolicy.tritonFrom }}
+    - ports: [{port: 8000}, {port: 8001}]
+      from: {{ toJson . }}
+    {{- end }}
+{{- end }}

@@ -13,8 +13,14 @@ spec:
   selector:
     {{- include "triton-omni.selector" (list . "omni") | nindent 4 }}
   ports:
+    {{- /* Triton's ports would be a way around the API key. */}}
+    {{- if not .Values.gateway.existingSecret }}
     - {name: grpc, port: 8001, targetPort: grpc}
     {{- /* Triton has no TLS for HTTP, which would be a way around it. */}}
     {{- if not .Values.tls.existingSecret }}
     - {name: http, port: 8000, targetPort: http}
+    {{- end }}
+    {{- end }}
+    {{- if include "triton-omni.hasGateway" . }}
+    - {name: web, port: 9000, targetPort: web}
     {{- end }}
