@@ -6,13 +6,20 @@ import socket
 import sys
 import sysconfig
 import wave
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import openai
 import psutil
 import pytest
 
+from tests.deploy.pods import addresses
 from tests.drawing import pixels
+from tests.gateway.web import listens, openai_at, user
 from tests.servers import (
     abandoned_regions,
+    active,
+    certificate,
     eventually,
     has_ended,
     operator,
@@ -41,6 +48,29 @@ def test_a_busy_port_is_named():
         message = refusal(address=address)
     assert f"port {address.grpc_port} is in use" in message
     assert "--grpc-port" in message
+
+
+def said_before_loading(*arguments):
+    """It gets no further than its missing model."""
+    flags = "qwen3-omni", "--device=cpu", "--model=./gone", *port_flags(Address.unused())
+    return run("serve", *flags, *arguments).stderr
+
+
+def test_a_busy_web_port_is_an_error_only_if_it_was_asked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is in use" in refusal(f"--web-port={port}")
+        assert "is in use" not in said_before_loading(f"--web-port={port}", "--stages=thinker")
+    host = addresses(1)[0]
+    with socket.create_server((host, 9000)):
+        said = said_before_loading(f"--web-host={host}")
+    assert "Going on without the OpenAI API and the playground: port 9000 is in use" in said
+    assert "there is no folder" in said
+
+
+def test_tls_rules_out_the_gateway(tmp_path):
+    cert, key = certificate(tmp_path)
+    assert "rules out --web-port" in refusal("--web-port=9000", f"--tls-cert={cert}", f"--tls-key={key}")
 
 
 @pytest.mark.parametrize(("model", "cause"), [("./gone", "there is no folder"), ("no/such", "Hugging Face")])
@@ -94,24 +124,35 @@ def test_an_unsuitable_machine_is_told_the_way_out(monkeypatch, tmp_path, module
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_chat, tmp_path, number):
     (tmp_path / "one.yaml").write_text("stages: {thinker: {kind: chat.thinker}}")
-    with serve(tmp_path, tmp_path / "one.yaml", "--model", tiny_chat) as server, operator(server) as client:
+    port = Address.unused().http_port
+    arguments = tmp_path / "one.yaml", "--model", tiny_chat, f"--web-port={port}"
+    with serve(tmp_path, *arguments) as server, operator(server) as client, ThreadPoolExecutor() as pool:
+        chat = partial(
+            openai_at(f"http://127.0.0.1:{port}").chat.completions.create, model="omni", messages=user("Hi")
+        )
         children = psutil.Process(server.process.pid).children(recursive=True)
         regions = [region_of(stub) for stub in stubs(server).values()]
         client.collective_rpc("pause")
         events = iter(client.stream("Hi", max_tokens=9, ignore_eos=True, acknowledge=True))
         next(events)
-        eventually(lambda: "Serving" in server.output.read_text())
+        completion = pool.submit(chat, max_tokens=7, extra_body={"ignore_eos": True})
+        eventually(lambda: f"http://127.0.0.1:{port}/v1" in server.output.read_text() and active(server) == 2)
         if number == signal.SIGKILL:
             stubs(server)["thinker"].suspend()  # so that it cannot notice, and leave by itself
         server.process.send_signal(number)
         if number != signal.SIGKILL:
             eventually(lambda: client.status().draining)
+            with pytest.raises(openai.InternalServerError, match="503"):
+                chat()
             client.collective_rpc("resume")
+            assert completion.result().usage.completion_tokens == 7
             assert list(events)[-1].usage.completion_tokens == 9
             assert server.process.wait(30) == 0
     assert (len(children), len(regions)) == (4, 2)
     eventually(lambda: all(map(has_ended, children)) and not any(each.exists() for each in regions), 10)
     assert "thinker is ready" in server.output.read_text()
+    assert not listens(port)
+    assert "Traceback" not in server.output.read_text()
 
 
 def test_demo_shows_the_text_saves_the_speech_and_the_picture_and_prints_the_timings(tmp_path):

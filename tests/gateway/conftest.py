@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gateway.web import gateway
+from tests.gateway.web import gateway, openai_at
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +19,21 @@ def omni_web(omni_server):
 def drawing_web(drawing_server):
     with gateway(drawing_server, "--name=qwen_image") as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def voice_api(voice_web):
+    with openai_at(voice_web) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def omni_api(omni_web):
+    with openai_at(omni_web) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def drawing_api(drawing_web):
+    with openai_at(drawing_web) as client:
+        yield client

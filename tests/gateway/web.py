@@ -5,6 +5,9 @@ import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
+import openai
+import pytest
+
 from tests.servers import COMMAND, eventually
 from triton_omni.triton.server import Address
 
@@ -27,3 +30,20 @@ def gateway(server, *arguments, **environment):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()
+
+
+def openai_at(url, key="none", **options):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120, **options)
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def refusal(status, call, *arguments, **keywords):
+    """The `error` object of a call that fails with that status."""
+    with pytest.raises(openai.APIStatusError) as raised:
+        call(*arguments, **keywords)
+    assert raised.value.status_code == status, raised.value
+    assert raised.value.response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return raised.value

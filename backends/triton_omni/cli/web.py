@@ -15,6 +15,7 @@ from triton_omni.protocol.errors import SetupError
 from triton_omni_client import AsyncOmniClient
 
 if TYPE_CHECKING:
+    from triton_omni.gateway.guards import Access
     from triton_omni.gateway.server import WebServer
 
 _KEY = "TRITON_OMNI_API_KEY"
@@ -57,6 +58,15 @@ def listen(host: str, port: int) -> socket.socket:
         raise SetupError(f"cannot listen on {host}:{port} ({error}); check the host and --web-port") from None
 
 
+def access(args: argparse.Namespace, address: str) -> "Access":
+    from triton_omni.gateway.guards import Access
+
+    key, loopback = os.environ.get(_KEY, "").strip() or None, ipaddress.ip_address(address).is_loopback
+    if not key and not loopback:
+        note(f"Warning: the gateway listens on {address}, and anyone who reaches it can use it; set {_KEY}.")
+    return Access(key, tuple(args.allow_origin), int(args.max_body_mb * 2**20), loopback)
+
+
 def start(
     args: argparse.Namespace,
     listener: socket.socket,
@@ -65,16 +75,12 @@ def start(
     key: Path | None = None,
 ) -> tuple["WebServer", str]:
     """Gives the server, and a line that says where it is."""
-    from triton_omni.gateway.guards import Access
     from triton_omni.gateway.server import WebServer
 
     host, port = listener.getsockname()[:2]
-    secret, loopback = os.environ.get(_KEY, "").strip() or None, ipaddress.ip_address(host).is_loopback
-    if not secret and not loopback:
-        note(f"Warning: anyone who reaches {host} on port {port} can use the gateway; set {_KEY}.")
-    access = Access(secret, tuple(args.allow_origin), int(args.max_body_mb * 2**20), loopback)
     url = f"{'https' if cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    return WebServer(listener, client, access, cert, key), f"Playground: {url}/  OpenAI API: {url}/v1"
+    server = WebServer(listener, client, access(args, host), cert, key)
+    return server, f"Playground: {url}/  OpenAI API: {url}/v1"
 
 
 def _origin(text: str) -> str:

@@ -70,7 +70,7 @@ class Guard:
         return False
 
     def _too_large(self) -> ApiError:
-        return ApiError(413, f"the body is over the limit of {self._access.max_body_bytes / 2**20:g} MiB")
+        return ApiError(413, f"the body is over the limit of {self._access.max_body_bytes / 2**20:.4g} MiB")
 
 
 def _has_key(scope: Scope, headers: Headers, key: str) -> bool:

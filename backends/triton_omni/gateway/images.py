@@ -102,7 +102,8 @@ async def _draw(request: Request, body: ImageBody, kind: str, **files: list[byte
         steps = stages[drawer].get("num_inference_steps")
         steps = steps if isinstance(steps, int) else limits["default_steps"]
         stages = with_stage(stages, drawer, preview_interval=max(1, steps // (body.partial_images + 1)))
-    if writer := _writer_before(drawer, description):  # or it would draw its own answer to the prompt
+    # Or it would draw its own answer to the prompt. A blank one is left for the pipeline to refuse.
+    if body.prompt.strip() and (writer := _writer_before(drawer, description)):
         stages = with_stage(stages, writer, reply=body.prompt)
     asked = {"text": body.prompt, "modalities": ["image"], "n": body.n, "seed": body.seed, "stages": stages}
     if body.stream:

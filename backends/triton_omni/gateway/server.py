@@ -47,7 +47,7 @@ class WebServer:
     def stop(self, grace_seconds: float) -> None:
         """Takes no more connections, and ends the responses that outlast the grace."""
         if not self._server.should_exit:
-            self._server.config.timeout_graceful_shutdown = round(grace_seconds)
+            self._server.config.timeout_graceful_shutdown = max(1, round(grace_seconds))
             self._server.should_exit = True
             self._ended.wait(grace_seconds + 3)
 

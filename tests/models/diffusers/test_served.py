@@ -1,5 +1,6 @@
 """Editing, video and audio pipelines through Triton, against direct calls."""
 
+import base64
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,11 @@ import av
 import numpy as np
 import pytest
 import torch
+from openai.types import ImagesResponse
 from PIL import Image
 
 from tests.drawing import SMALL, distance, file_of, photo, reference, seeded
+from tests.gateway.web import gateway, openai_at, refusal
 from tests.models.diffusers import pipelines
 from tests.servers import bare
 from triton_omni_client import Audio, InvalidRequestError, OmniClient, ProgressEvent
@@ -33,7 +36,7 @@ def direct(tiny_drawers, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ask(direct, tiny_drawers):
+def server(direct, tiny_drawers):
     folder = direct["folder"]
     stages = {name: f"model: ./{name}" for name in ("qwen_edit", "wan", "stable_audio")}
     stages["inpaint"] = f"model: {tiny_drawers}/diffusers, pipeline_class: StableDiffusionInpaintPipeline"
@@ -42,15 +45,19 @@ def ask(direct, tiny_drawers):
             f"name: {name}\nstages: {{draw: {{kind: diffusers.pipeline, {keys}}}}}"
         )
     with bare(folder, *([folder / f"{name}.yaml"] for name in stages)) as server:
+        yield server
 
-        def ask(name, method="generate", **arguments):
-            with OmniClient(server.url, model=name) as client:
-                if method == "describe":
-                    return client.describe()
-                answer = getattr(client, method)("A cat.", **{"seed": 0} | arguments)
-                return list(answer) if method == "stream" else answer
 
-        yield ask
+@pytest.fixture(scope="module")
+def ask(server):
+    def ask(name, method="generate", **arguments):
+        with OmniClient(server.url, model=name) as client:
+            if method == "describe":
+                return client.describe()
+            answer = getattr(client, method)("A cat.", **{"seed": 0} | arguments)
+            return list(answer) if method == "stream" else answer
+
+    return ask
 
 
 @pytest.mark.parametrize(
@@ -153,3 +160,33 @@ def test_input_audio_reaches_the_pipeline(ask, direct, tmp_path):
 def test_an_input_that_a_pipeline_cannot_use_gets_a_400(ask, name, arguments, cause):
     with pytest.raises(InvalidRequestError, match=re.escape(cause)):
         ask(name, **{"modalities": ["image"]} | arguments)
+
+
+def test_the_gateway_edits_a_picture_where_its_mask_is_transparent(server, ask):
+    picture, holed = file_of(photo()), photo().convert("RGBA")
+    holed.putalpha(MASK.point(lambda painted: 0 if painted else 255, "L"))
+    steps = {"num_inference_steps": 4, "seed": 0}
+    expected = ask("inpaint", image=picture, mask=file_of(MASK), modalities=["image"], **steps | SMALL).image
+    asked = {"prompt": "A cat.", "size": "64x48", "extra_body": steps}
+    with gateway(server, "--name=inpaint") as url, openai_at(url) as client:
+        whole = client.images.edit(image=picture, mask=file_of(holed), **asked).data[0]
+        partial, completed = client.images.edit(
+            image=[picture], mask=file_of(holed), stream=True, partial_images=1, **asked
+        )
+        assert (partial.type, completed.type) == ("image_edit.partial_image", "image_edit.completed")
+
+        def as_json(image):
+            body = {
+                "images": [{"image_url": image}],
+                "mask": {"image_url": base64.b64encode(file_of(MASK)).decode()},
+            }
+            body |= {"prompt": "A cat.", "size": "64x48"} | steps
+            return client.post("/images/edits", body=body, cast_to=ImagesResponse).data[0]
+
+        for each in (
+            whole,
+            completed,
+            as_json(f"data:image/png;base64,{base64.b64encode(picture).decode()}"),
+        ):
+            assert distance(base64.b64decode(each.b64_json), expected) <= 1
+        assert "opens none" in refusal(400, as_json, "file:cat.png").message
