@@ -50,13 +50,15 @@ def test_a_busy_port_is_named():
     assert "--grpc-port" in message
 
 
-def said_before_loading(*arguments):
-    """It gets no further than its missing model."""
-    flags = "qwen3-omni", "--device=cpu", "--model=./gone", *port_flags(Address.unused())
-    return run("serve", *flags, *arguments).stderr
+def test_a_busy_web_port_is_an_error_only_if_it_was_asked_for(tmp_path):
+    def said_before_loading(*arguments):
+        """The space in its temporary folder stops it there."""
+        environment = os.environ | {"TMPDIR": str(tmp_path / "my files")}
+        said = run("serve", *arguments, *port_flags(Address.unused()), env=environment).stderr
+        assert "set TMPDIR" in said
+        return said
 
-
-def test_a_busy_web_port_is_an_error_only_if_it_was_asked_for():
+    (tmp_path / "my files").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port} is in use" in refusal(f"--web-port={port}")
@@ -65,7 +67,6 @@ def test_a_busy_web_port_is_an_error_only_if_it_was_asked_for():
     with socket.create_server((host, 9000)):
         said = said_before_loading(f"--web-host={host}")
     assert "Going on without the OpenAI API and the playground: port 9000 is in use" in said
-    assert "there is no folder" in said
 
 
 def test_tls_rules_out_the_gateway(tmp_path):
