@@ -67,7 +67,9 @@ class Call:
         return self.until("response.done").response
 
     def dictate(self, text, **response):
-        return self.respond(sampling_parameters={"reply": text}, max_output_tokens="inf", **response)
+        return self.respond(
+            sampling_parameters={"reply": text, "seed": 0}, max_output_tokens="inf", **response
+        )
 
     def audio(self, response):
         deltas = self.seen("response.output_audio.delta")

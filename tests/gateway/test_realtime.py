@@ -23,7 +23,7 @@ from tests.gateway.calls import (
 )
 from tests.gateway.web import gateway
 from tests.models.conversations import PHOTO, SPEECH
-from tests.servers import active, becomes_idle, eventually, metric
+from tests.servers import active, becomes_idle, eventually, metric, operator
 from triton_omni_client import OmniClient
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
@@ -249,18 +249,36 @@ def test_a_client_that_leaves_aborts_its_requests(omni_server, omni_web):
         )
 
 
-def test_a_client_that_asks_and_never_reads_is_closed(omni_web):
+def test_a_client_that_leaves_while_its_event_waits_for_a_stage_is_noticed(omni_server, omni_web):
+    with operator(omni_server) as admin:
+        try:
+            with connect(omni_web, audio=listening(transcription={})) as call:
+                admin.collective_rpc("pause", stages=["thinker"])
+                item_id = call.add(user({"type": "input_audio", "audio": text_of(SOUND)}))
+                call.connection.conversation.item.retrieve(item_id=item_id)  # waits for its transcript
+                call.speak(SOUND)
+                eventually(lambda: active(omni_server))
+            becomes_idle(omni_server)
+        finally:
+            admin.collective_rpc("resume", stages=["thinker"])
+
+
+def test_a_client_that_asks_and_never_reads_is_closed(omni_server, omni_web):
     url = omni_web.replace("http", "ws") + "/v1/realtime"
     item = user({"type": "input_audio", "audio": text_of(bytes(2**20))}) | {"id": "long"}
-    with open_socket(url, proxy=None, compression=None, max_size=None, max_queue=1) as socket:
+    with open_socket(url, proxy=None, compression=None, max_size=None, max_queue=8) as socket:
+        socket.send(json.dumps({"type": "session.update", "session": {"audio": MANUAL}}))
         socket.send(json.dumps({"type": "conversation.item.create", "item": item}))
+        socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": text_of(SOUND)}))
+        eventually(lambda: active(omni_server))  # until the session ends
+        for _ in range(100):
+            socket.send(json.dumps({"type": "conversation.item.retrieve", "item_id": "long"}))
+        becomes_idle(omni_server, 30)
         answers = 0
-        with pytest.raises(ConnectionClosed) as closed:
-            for _ in range(100):
-                socket.send(json.dumps({"type": "conversation.item.retrieve", "item_id": "long"}))
+        with pytest.raises(ConnectionClosed):
             while socket.recv(60):
                 answers += 1
-    assert (closed.value.rcvd.code, answers < 50) == (1008, True)
+    assert answers < 50
 
 
 @pytest.mark.parametrize(

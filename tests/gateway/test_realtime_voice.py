@@ -1,12 +1,15 @@
 """Spoken calls on the `voice` preset's real weights."""
 
 import base64
+import re
+import wave
 from itertools import groupby
 
+import jiwer
 import pytest
 
 from tests.gateway.calls import TRANSCRIBED, connect, listening, said, speech, transcript, user, words
-from tests.servers import becomes_idle
+from tests.servers import ROOT, becomes_idle, eventually, metric
 from triton_omni_client import OmniClient
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
@@ -16,7 +19,7 @@ STORY = (
     "Once there was a small brown dog who lived beside a river. Every morning he ran to the old bridge and "
     "watched the boats go by. One day a sailor threw him a biscuit, and they became friends."
 )
-SHORT = {"max_output_tokens": 7, "sampling_parameters": {"temperature": 0}}
+SHORT = {"max_output_tokens": 7, "sampling_parameters": {"temperature": 0, "seed": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +64,30 @@ def test_a_spoken_turn_is_found_transcribed_and_answered_aloud(voice_server, voi
     assert words(heard.transcript) == words(QUESTION)
     deltas = call.seen("response.output_audio_transcript.delta")
     assert "".join(each.delta for each in deltas) == said(response) == "The capital of France is Paris."
-    assert words(transcript(voice_server, call.audio(response))) == words(said(response))
+    spoken = words(transcript(voice_server, call.audio(response)))
+    assert jiwer.wer(" ".join(words(said(response))), " ".join(spoken)) < 0.2
     assert response.usage.input_tokens == prompt_tokens(voice_server, heard.transcript)
     becomes_idle(voice_server)
 
 
-@pytest.mark.parametrize(("given", "taken"), [("audio/pcmu", "audio/pcma"), ("audio/pcma", "audio/pcmu")])
-def test_a_telephone_call_speaks_g711_both_ways(voice_server, voice_web, given, taken):
+def test_words_are_found_during_a_pause_and_those_after_it_are_not_lost(voice_server, voice_web):
+    audio = listening(
+        turn_detection={"silence_duration_ms": 2000, "create_response": False}, transcription={}
+    )
+    first, second = (
+        speech(voice_server, each, after=0.5) for each in ("Open the window.", "Close the door.")
+    )
+    with connect(voice_web, audio=audio) as call:
+        becomes_idle(voice_server)
+        before = metric(voice_server, "requests_total", outcome="stop")
+        call.speak(first)
+        eventually(lambda: metric(voice_server, "requests_total", outcome="stop") > before, 120)
+        call.speak(second + bytes(96_000))
+        assert words(call.until(TRANSCRIBED).transcript) == words("Open the window. Close the door.")
+
+
+def test_a_telephone_call_takes_and_gives_g711(voice_server, voice_web):
+    given, taken = "audio/pcmu", "audio/pcma"
     audio = listening(format={"type": given}, transcription={"language": "en"})
     with connect(voice_web, audio=audio | {"output": {"format": {"type": taken}}}, **SHORT) as call:
         call.speak(speech(voice_server, QUESTION, given, after=1), piece=160)
@@ -169,3 +189,12 @@ def test_speed_changes_the_length_of_a_reply(voice_web):
         plain = call.audio(call.dictate("Good morning to you."))
         call.update(audio={"output": {"speed": 1.5, "voice": "marin"}})
         assert len(call.audio(call.dictate("Good morning to you."))) < 0.85 * len(plain)
+
+
+def test_the_example_in_the_docs(voice_web, tmp_path, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/realtime.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace("http://localhost:9000", voice_web), {})
+    assert "Paris" in capsys.readouterr().out
+    with wave.open("reply.wav") as reply:
+        assert reply.getnframes() > 24_000

@@ -7,6 +7,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from triton_omni.gateway.errors import ApiError
 from triton_omni.gateway.realtime.errors import error_of
+from triton_omni.gateway.realtime.inbox import Inbox
 from triton_omni.gateway.realtime.outbox import Outbox, UnreadError
 from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.session import Session
@@ -37,14 +38,15 @@ async def realtime(websocket: WebSocket) -> None:
 
 async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) -> None:
     """The end of the group cancels every task of the session, and each aborts its request."""
+    inbox = Inbox(websocket)
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(outbox.write())
             tasks.create_task(outbox.watch())
+            tasks.create_task(inbox.read())
             with closing(Session(pipeline, outbox, tasks)) as session:
-                while (message := await websocket.receive())["type"] == "websocket.receive":
-                    await session.handle(message.get("text") or message.get("bytes") or "")
-            raise WebSocketDisconnect
+                while True:
+                    await session.handle(await inbox.take())
     except* WebSocketDisconnect:
         pass
     except* UnreadError:

@@ -1,7 +1,9 @@
 """Which turns no longer fit. The gateway has no tokenizer, so the server's counts correct its estimates."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import msgspec
 
@@ -18,13 +20,15 @@ _TOO_LONG = re.compile(r"the prompt has (?:at least )?(\d+) tokens, and the cont
 
 def oldest(entries: Sequence[Entry], fits: Callable[[list[Entry]], bool]) -> list[Entry]:
     """The turns that must go for the rest to fit, or all that may go."""
-    kept, dropped = list(entries), []
-    for turn in _earlier_turns(entries):
-        if fits(kept):
-            break
-        dropped += turn
-        kept = [entry for entry in kept if entry not in turn]
-    return dropped
+    if fits(list(entries)):
+        return []
+    turns = list(_earlier_turns(entries))
+
+    def enough(count: int) -> bool:
+        dropped = set(chain(*turns[:count]))
+        return fits([entry for entry in entries if entry not in dropped])
+
+    return list(chain(*turns[: bisect_left(range(len(turns)), True, key=enough)]))
 
 
 class Context:
@@ -41,9 +45,14 @@ class Context:
         return oldest(entries, lambda kept: sum(tokens[entry] for entry in kept) <= room)
 
     def measured(self, entries: Sequence[Entry], tokens: float) -> None:
-        estimate = sum(map(self._tokens, entries))
-        for entry in entries:
-            entry.token_scale *= max(tokens - self._fixed, 1) / estimate
+        """The new entries get what the others leave of that count."""
+        new = [entry for entry in entries if entry.token_scale is None]
+        left = tokens - self._fixed - sum(self._tokens(entry) for entry in entries if entry.token_scale)
+        if not new or left <= 0:
+            new, left = list(entries), max(tokens - self._fixed, 1)
+        estimate = sum(map(self._tokens, new))
+        for entry in new:
+            entry.token_scale = (entry.token_scale or 1) * left / estimate
 
     def overflowed(self, entries: Sequence[Entry], error: OmniError) -> bool:
         """Whether the error says so."""
@@ -54,7 +63,7 @@ class Context:
     def _tokens(self, entry: Entry) -> float:
         seconds = sum(each.seconds for each in entry.sounds(self._pipeline).values())
         pictures = sum(part.type == "input_image" for part in entry.parts)
-        return entry.token_scale * (5 + len(entry.text.encode()) / 5 + 13 * seconds + 64 * pictures)
+        return (entry.token_scale or 1) * (5 + len(entry.text.encode()) / 5 + 13 * seconds + 64 * pictures)
 
 
 def _earlier_turns(entries: Sequence[Entry]) -> Iterator[list[Entry]]:

@@ -27,7 +27,7 @@ class Entry:
     recordings: dict[int, Recording] = field(default_factory=dict)  # by the index of their parts
     speech: Speech | None = None
     pending: asyncio.Task[None] | None = None  # that will change its words
-    token_scale: float = 1.0  # by which its first estimate was found to be wrong
+    token_scale: float | None = None  # by which its estimate was wrong, once the server has counted
 
     @property
     def id(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Literal
 
 from triton_omni.gateway.realtime.outbox import new_id
 from triton_omni.gateway.realtime.pipeline import Arguments, Pipeline
@@ -11,6 +12,8 @@ from triton_omni_client import AsyncEventStream
 _PIECE_MS = 250
 _LAG_MS = 64  # voice activity is judged a frame or so late, so the turn may yet end before these
 
+Purpose = Literal["transcript", "reply"]
+
 
 class LiveRequest:
     """A guess: it is used only if its arguments are still the right ones once the turn has ended."""
@@ -19,20 +22,23 @@ class LiveRequest:
         """Without a format, it waits for the turn's words."""
         self.arguments, self._format = arguments, format
         self._size = 0  # of the turn's audio that it has been given
+        self.finished = False
         self._pieces: asyncio.Queue[bytes | str | None] = asyncio.Queue()
         live: Arguments = {"audio" if format else "text": self._read()}
         self._stream = pipeline.client.stream(**arguments, **live, input_sample_rate=format and format.rate)
 
     def feed(self, audio: bytes | bytearray, end: int) -> None:
-        if self._format and end > self._size:
+        if self._format and end > self._size and not self.finished:
             self._pieces.put_nowait(pcm_of(self._format, bytes(audio[self._size : end])))
             self._size = end
 
-    def finish(self, audio: bytes, words: str | None = None) -> AsyncEventStream:
-        self.feed(audio, len(audio))
-        if not self._format:
-            self._pieces.put_nowait(words)
-        self._pieces.put_nowait(None)
+    def finish(self, audio: bytes | bytearray, words: str | None = None) -> AsyncEventStream:
+        if not self.finished:
+            self.feed(audio, len(audio))
+            if not self._format:
+                self._pieces.put_nowait(words)
+            self._pieces.put_nowait(None)
+            self.finished = True
         return self._stream
 
     def close(self) -> None:
@@ -46,13 +52,13 @@ class LiveRequest:
 class Turn:
     def __init__(self, format: Format) -> None:
         self.item_id, self.format = new_id("item"), format
-        self._requests: dict[str, LiveRequest] = {}  # by purpose
+        self._requests: dict[Purpose, LiveRequest] = {}
         self._size = 0
 
     def is_due(self, audio: bytearray) -> bool:
         return len(audio) - self._size >= bytes_in(self.format, _PIECE_MS)
 
-    def expect(self, purpose: str, pipeline: Pipeline, arguments: Arguments | None, words: bool) -> None:
+    def expect(self, purpose: Purpose, pipeline: Pipeline, arguments: Arguments | None, words: bool) -> None:
         """The request of that purpose is now likely to have these arguments, or not to be made."""
         request = self.claim(purpose, arguments)
         if arguments:
@@ -60,7 +66,7 @@ class Turn:
                 pipeline, arguments, None if words else self.format
             )
 
-    def claim(self, purpose: str, arguments: Arguments | None) -> LiveRequest | None:
+    def claim(self, purpose: Purpose, arguments: Arguments | None) -> LiveRequest | None:
         request = self._requests.pop(purpose, None)
         if request and request.arguments != arguments:
             request.close()
@@ -71,6 +77,15 @@ class Turn:
         self._size = len(audio)
         for request in self._requests.values():
             request.feed(audio, len(audio) - bytes_in(self.format, _LAG_MS))
+
+    def pause(self, audio: bytearray) -> None:
+        """More silence adds no words, so they are found while the turn's end is awaited."""
+        if request := self._requests.get("transcript"):
+            request.finish(audio)
+
+    def resume(self) -> None:
+        if (request := self._requests.get("transcript")) and request.finished:
+            self._requests.pop("transcript").close()
 
     def close(self) -> None:
         while self._requests:

@@ -56,6 +56,8 @@ class Microphone:
         if self._turn and self._turn.is_due(self._buffer):
             self._session.prepare(self._turn)
             self._turn.feed(self._buffer)
+        if self._turn and self._activity and self._activity.pausing:
+            self._turn.pause(self._buffer)
 
     async def commit(self) -> None:
         if self._length_ms < _SHORTEST_MS:
@@ -82,11 +84,13 @@ class Microphone:
             self._turn = self._turn or Turn(format)
             return
         self._activity = self._activity or VoiceActivity(position_ms)
-        for speaking, at_ms in self._activity.changes(pcm_of(format, data), format.rate, detection):
-            if speaking:
+        for change, at_ms in self._activity.changes(pcm_of(format, data), format.rate, detection):
+            if change == "start":
                 self._start_turn(at_ms)
-            else:
+            elif change == "stop":
                 await self._end_turn(at_ms, detected=True)
+            elif self._turn:
+                self._turn.resume()
         if not self._turn:
             self._cut(self._start_ms + self._length_ms - min(_QUIET_MS, self._longest_ms))
         elif self._length_ms >= self._longest_ms:

@@ -1,5 +1,6 @@
 """What the pipeline can do for a call, and how it is asked."""
 
+import asyncio
 from contextlib import suppress
 from typing import Any
 
@@ -76,9 +77,9 @@ class Pipeline:
         if (arguments := self.transcribing(settings))["stages"] and arguments != self.transcribing(before):
             trials.append(arguments | {"audio": Recording(Pcmu(), b"\xff" * 800).wav})
         for trial in trials:
-            with suppress(OmniError):
+            with suppress(OmniError, TimeoutError):
                 try:
-                    await self.client.generate(**trial, timeout=_TRIAL_SECONDS)
+                    await asyncio.wait_for(self.client.generate(**trial), _TRIAL_SECONDS)
                 except (InvalidRequestError, TooLargeError) as error:
                     raise Refusal(error.message, "session") from None
 
