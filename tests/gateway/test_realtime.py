@@ -148,6 +148,20 @@ def test_an_omni_reply_has_the_talkers_samples_in_the_voice_asked_for(call, sdk)
     assert_answers(call.respond(), sdk, turn("user", "Hello."))
 
 
+def test_qwen2_5_omni_holds_a_spoken_turn_too(omni25_server):
+    settings = {"audio": MANUAL, "max_output_tokens": 6, "sampling_parameters": {"stages": TALKER}}
+    with (
+        gateway(omni25_server) as url,
+        connect(url, **settings) as call,
+        OmniClient(omni25_server.url) as sdk,
+    ):
+        call.speak(SOUND)
+        call.connection.input_audio_buffer.commit()
+        response = call.respond()
+        assert_answers(response, sdk, turn("user", [recorded(SOUND)]))
+    assert len(call.audio(response)) == 2 * 24000 * 12 // 50  # frames of 20 ms
+
+
 def test_calls_and_their_outputs_make_a_round_trip(call, sdk):
     """Random weights call no tool, so the calls are dictated."""
     call.update(tools=[{"type": "function", **WEATHER}])
