@@ -2,6 +2,8 @@ import base64
 import io
 import json
 import re
+import subprocess
+import sys
 import wave
 
 import av
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests import media
+from tests.servers import ROOT
 from triton_omni_client import OmniClient
 
 TEXT = "The weather is nice today. Please open the window."
@@ -110,3 +113,15 @@ def test_a_transcript_streams_in_the_language_given(voice_api, recording):
 def test_silence_has_no_words(voice_api):
     silence = media.wav(np.zeros(16000, np.int16))
     assert voice_api.audio.transcriptions.create(model="omni", file=silence).text == ""
+
+
+def test_the_manuals_first_examples_run(voice_web, tmp_path):
+    page = (
+        (ROOT / "docs" / "gateway.md")
+        .read_text()
+        .replace("localhost:9000", voice_web.removeprefix("http://"))
+    )
+    program, command = (re.search(rf"```{name}\n(.*?)```", page, re.DOTALL)[1] for name in ("python", "sh"))
+    assert "Paris" in subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    subprocess.run(["sh", "-c", command], cwd=tmp_path, check=True)
+    assert decoded((tmp_path / "train.mp3").read_bytes())[1] > 1
