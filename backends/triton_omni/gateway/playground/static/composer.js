@@ -73,7 +73,10 @@ function choose(chosen) {
 function beginRecording() {
   complain("");
   byId("elapsed").textContent = "";
+  byId("microphone").textContent = "Opening the microphone…";
   const begun = record((seconds, level) => {
+    // Words spoken before this would be lost.
+    if (!byId("elapsed").textContent) announce((byId("microphone").textContent = "Listening"));
     byId("elapsed").textContent = `${Math.floor(seconds)} s`;
     byId("level").style.scale = 1 + level;
   }).catch((error) => {
@@ -81,7 +84,6 @@ function beginRecording() {
     if (recording === begun) endRecording();
   });
   recording = begun;
-  announce("Listening");
   refresh();
 }
 
