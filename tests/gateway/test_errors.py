@@ -193,3 +193,13 @@ def test_a_server_that_is_lost_ends_events_with_an_error_breaks_off_a_file_and_g
         refusal(503, client.chat.completions.create, **CHAT)
         assert requests.get(f"{url}/health", timeout=60).status_code == 503
     becomes_idle(omni_server, 30)
+
+
+def test_a_request_that_outlasts_a_stopping_gateways_grace_gets_503(omni_server):
+    with paused(omni_server, "talker"):
+        with gateway(omni_server, "--grace-seconds=0.2") as url:
+            chunks = openai_at(url).chat.completions.create(**CHAT, modalities=["audio"], stream=True)
+        with pytest.raises(openai.APIError) as raised:
+            list(chunks)
+        assert raised.value.code == "unavailable"
+        becomes_idle(omni_server)

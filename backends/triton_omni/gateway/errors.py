@@ -46,7 +46,7 @@ class ApiError(Exception):
 
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (ApiError, OmniError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, OmniError, HTTPException, ClientDisconnect, RecursionError, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -63,6 +63,8 @@ async def _respond(request: Request, error: Exception) -> JSONResponse:
             return response
         case HTTPException():
             return ApiError(error.status_code, error.detail).response
+        case RecursionError():  # the SDK's encoder gives up a little sooner than our decoder
+            return ApiError(400, "the body is nested too deeply").response
         case ClientDisconnect():
             return ApiError(400, "the request's body was cut off").response
     return ApiError(500, "a fault in the gateway; its log has the cause").response

@@ -1,5 +1,7 @@
 """The gateway on a thread, so that it lives and dies with the command that runs it."""
 
+import asyncio
+import math
 import socket
 import threading
 from pathlib import Path
@@ -9,6 +11,20 @@ import uvicorn
 from triton_omni.gateway.app import create_app
 from triton_omni.gateway.guards import Access
 from triton_omni_client import AsyncOmniClient
+
+
+class _Draining(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, client: AsyncOmniClient) -> None:
+        super().__init__(config)
+        self._client, self.grace_seconds = client, 0.0
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closing the client gives each request a 503. The later timeout is for those who do not read."""
+        self.config.timeout_graceful_shutdown = math.ceil(self.grace_seconds) + 1
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([stopping], timeout=self.grace_seconds)
+        await self._client.close()
+        await stopping
 
 
 class WebServer:
@@ -37,7 +53,7 @@ class WebServer:
             ssl_keyfile=key,
         )
         config.load()  # here, where its errors reach the user
-        self._server = uvicorn.Server(config)
+        self._server = _Draining(config, client)
         self._ended = threading.Event()  # a `join` that Ctrl-C interrupts marks its thread as ended
         threading.Thread(target=self._run, args=(listener,), daemon=True).start()
 
@@ -47,9 +63,8 @@ class WebServer:
     def stop(self, grace_seconds: float) -> None:
         """Takes no more connections, and ends the responses that outlast the grace."""
         if not self._server.should_exit:
-            self._server.config.timeout_graceful_shutdown = max(1, round(grace_seconds))
-            self._server.should_exit = True
-            self._ended.wait(grace_seconds + 3)
+            self._server.grace_seconds, self._server.should_exit = grace_seconds, True
+            self._ended.wait(grace_seconds + 4)
 
     def _run(self, listener: socket.socket) -> None:
         try:
