@@ -14,7 +14,7 @@ def test_the_wheel_holds_all_that_the_commands_need(tmp_path):
     program = (
         "import sys, triton_omni.cli.main as cli, triton_omni_client as sdk;"
         "assert cli.main(['build', 'voice', '--out', 'models']) == 0;"
-        "print(cli.__file__, sdk.__file__, 'torch' in sys.modules)"
+        "print(cli.__file__, sdk.__file__, bool({'torch', 'fastapi', 'av', 'PIL'} & {*sys.modules}))"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output(
