@@ -23,14 +23,15 @@ from triton_omni_client import AudioEvent, OmniClient
 
 TARGET_MS = 10
 _WARM_UP = 3
+_TOKENS = 2  # over a longer reply, a CPU thinker's own time varies by more than the target
 _QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 _SENTENCE = "Good morning, and welcome aboard."
 _BRIEF = {"talker": {"max_tokens": 64}}
 # For each route, the SDK's arguments and the gateway's body.
 _ROUTES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "/v1/chat/completions": (
-        {"messages": _QUESTION, "modalities": ["text", "audio"], "max_tokens": 12},
-        {"messages": _QUESTION, "modalities": ["text", "audio"], "max_tokens": 12, "stream": True},
+        {"messages": _QUESTION, "modalities": ["text", "audio"], "max_tokens": _TOKENS},
+        {"messages": _QUESTION, "modalities": ["text", "audio"], "max_tokens": _TOKENS, "stream": True},
     ),
     "/v1/audio/speech": (
         {"reply": _SENTENCE, "modalities": ["audio"]},
@@ -103,7 +104,7 @@ def compare(sdk: Callable[[int], float], gateway: Callable[[int], float], rounds
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=150)
     args, for_serve = parser.parse_known_args()
     missed = False
     with serving(for_serve) as (client, connection):
