@@ -33,12 +33,14 @@ def measure(folder: Path, device: str) -> Baseline:
     speak = partial(_speak, model, tokenizer)
     codes = torch.randint(model.config.code2wav_config.codebook_size, (1, 16, OMNI_FRAMES), device=device)
 
-    def set_vocoder(dtype: torch.dtype, frames: int) -> float:
+    def set_vocoder(dtype: torch.dtype, frames: int = OMNI_FRAMES) -> float:
         model.code2wav.to(dtype)
         return warm_seconds(lambda: model.code2wav(codes[..., :frames]))
 
-    vocoder = min(DTYPES, key=partial(set_vocoder, frames=4))
-    decode = set_vocoder(vocoder, OMNI_FRAMES)
+    # A dtype that the processor only emulates would take minutes.
+    short = {dtype: set_vocoder(dtype, 4) for dtype in DTYPES}
+    vocoder = min((dtype for dtype in DTYPES if short[dtype] < 3 * min(short.values())), key=set_vocoder)
+    decode = set_vocoder(vocoder)
 
     def set_decoders(setting: tuple[torch.dtype, str]) -> None:
         for part in (model.thinker, model.talker):

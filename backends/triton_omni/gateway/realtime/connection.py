@@ -1,0 +1,55 @@
+"""One WebSocket, from its handshake to its end."""
+
+import asyncio
+from contextlib import closing, suppress
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.realtime.errors import error_of
+from triton_omni.gateway.realtime.inbox import Inbox
+from triton_omni.gateway.realtime.outbox import Outbox, UnreadError
+from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.session import Session
+from triton_omni_client import OmniError
+
+_POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
+_CLOSING_SECONDS = 5
+
+router = APIRouter()
+
+
+@router.websocket("/v1/realtime")
+async def realtime(websocket: WebSocket) -> None:
+    # A browser drops the connection unless one of the subprotocols that it offered is chosen.
+    await websocket.accept("realtime" if "realtime" in websocket.scope["subprotocols"] else None)
+    outbox = Outbox(websocket)
+    with suppress(WebSocketDisconnect):
+        try:
+            described = await websocket.app.state.pipeline.named(websocket.query_params.get("model"))
+            pipeline = Pipeline(websocket.app.state.client, described)
+        except (ApiError, OmniError) as error:
+            outbox.send("error", error=error_of(error))
+            await outbox.flush()
+            await websocket.close(_POLICY_VIOLATION if error.status < 429 else _TRY_AGAIN_LATER)
+        else:
+            await _converse(websocket, pipeline, outbox)
+
+
+async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) -> None:
+    """The end of the group cancels every task of the session, and each aborts its request."""
+    inbox = Inbox(websocket)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(outbox.write())
+            tasks.create_task(outbox.watch())
+            tasks.create_task(inbox.read())
+            with closing(Session(pipeline, outbox, tasks)) as session:
+                while True:
+                    await session.handle(await inbox.take())
+    except* WebSocketDisconnect:
+        pass
+    except* UnreadError:
+        with suppress(TimeoutError, WebSocketDisconnect):
+            async with asyncio.timeout(_CLOSING_SECONDS):
+                await websocket.close(_POLICY_VIOLATION, "the client does not read its events")

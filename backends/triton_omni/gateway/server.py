@@ -1,0 +1,73 @@
+"""The gateway on a thread, so that it lives and dies with the command that runs it."""
+
+import asyncio
+import math
+import socket
+import threading
+from pathlib import Path
+
+import uvicorn
+
+from triton_omni.gateway.app import create_app
+from triton_omni.gateway.guards import Access
+from triton_omni_client import AsyncOmniClient
+
+
+class _Draining(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, client: AsyncOmniClient) -> None:
+        super().__init__(config)
+        self._client, self.grace_seconds = client, 0.0
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Closing the client gives each request a 503. The later timeout is for those who do not read."""
+        self.config.timeout_graceful_shutdown = math.ceil(self.grace_seconds) + 1
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([stopping], timeout=self.grace_seconds)
+        await self._client.close()
+        await stopping
+
+
+class WebServer:
+    def __init__(
+        self,
+        listener: socket.socket,
+        client: AsyncOmniClient,
+        access: Access,
+        cert: Path | None = None,
+        key: Path | None = None,
+    ) -> None:
+        # Connections inherit it. asyncio leaves it unset on such a socket, and chunks would wait for ACKs.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        config = uvicorn.Config(
+            create_app(client, access),
+            loop="asyncio",
+            http="h11",
+            ws="websockets-sansio",
+            ws_max_size=access.max_body_bytes,
+            ws_per_message_deflate=False,
+            timeout_keep_alive=75,  # longer than clients' and proxies' own, or a request can meet the close
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ssl_certfile=cert,
+            ssl_keyfile=key,
+        )
+        config.load()  # here, where its errors reach the user
+        self._server = _Draining(config, client)
+        self._ended = threading.Event()  # a `join` that Ctrl-C interrupts marks its thread as ended
+        threading.Thread(target=self._run, args=(listener,), daemon=True).start()
+
+    def wait(self) -> None:
+        self._ended.wait()
+
+    def stop(self, grace_seconds: float) -> None:
+        """Takes no more connections, and ends the responses that outlast the grace."""
+        if not self._server.should_exit:
+            self._server.grace_seconds, self._server.should_exit = grace_seconds, True
+            self._ended.wait(grace_seconds + 4)
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._server.run([listener])
+        finally:
+            self._ended.set()

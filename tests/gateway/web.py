@@ -1,0 +1,49 @@
+"""Real gateways for the tests."""
+
+import os
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+
+import openai
+import pytest
+
+from tests.servers import COMMAND, eventually
+from triton_omni.triton.server import Address
+
+
+def listens(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+@contextmanager
+def gateway(server, *arguments, **environment):
+    """`triton-omni gateway` before that server. Gives its URL, as in `http://127.0.0.1:9000`."""
+    port = Address.unused().http_port
+    command = [COMMAND, "gateway", f"--url={server.url}", f"--web-port={port}", *map(str, arguments)]
+    with subprocess.Popen(command, env=os.environ | environment) as process:
+        try:
+            eventually(lambda: listens(port) or process.poll() is not None)
+            assert process.poll() is None
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def openai_at(url, key="none", **options):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120, **options)
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def refusal(status, call, *arguments, **keywords):
+    """The `error` object of a call that fails with that status."""
+    with pytest.raises(openai.APIStatusError) as raised:
+        call(*arguments, **keywords)
+    assert raised.value.status_code == status, raised.value
+    assert raised.value.response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return raised.value
