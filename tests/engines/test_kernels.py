@@ -13,7 +13,7 @@ from triton_omni.engines.decoder.experts import MixtureOfExperts
 from triton_omni.engines.decoder.rope import Rotation
 from triton_omni.engines.decoder.sampling import Filters, sample
 from triton_omni.engines.linear import Linear, Norm
-from triton_omni.engines.placement import Placement
+from triton_omni.engines.placement import Placement, kernels_for
 from triton_omni.engines.weights import Weights
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import StageConfig
@@ -184,3 +184,12 @@ def test_int8_weights_are_each_outputs_own_rounding(outputs):
     assert_near(Linear(weight, bias, place)(x), x @ ((weight / steps).round() * steps).T + bias)
     with pytest.raises(SetupError, match="int8 is for"):
         Placement.choose(StageConfig("", dtype="int8"), torch.float32)
+
+
+@pytest.mark.parametrize("kernel", ["product", "attend", "experts", "sample", "snake"])
+def test_a_kernel_that_is_wrong_on_this_machine_is_not_used(monkeypatch, caplog, kernel):
+    kernels = kernels_for(DEVICE)
+    right = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda *given: right(*given).roll(1))
+    assert kernels_for.__wrapped__(DEVICE) is None
+    assert "fused kernels do not work" in caplog.text

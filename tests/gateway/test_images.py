@@ -53,7 +53,7 @@ def test_partial_images_come_before_the_picture(drawing_api, expected):
 
 def test_partial_images_are_spread_over_the_models_own_steps(drawing_api):
     *partial, _ = drawing_api.images.generate(prompt="A cat.", size="16x16", stream=True, partial_images=3)
-    assert [each.triton_omni for each in partial] == [{"step": step, "steps": 50} for step in (12, 24, 36)]
+    assert [each.triton_omni for each in partial] == [{"step": step, "steps": 50} for step in (13, 26, 39)]
 
 
 def test_requests_at_once_with_different_adapters_get_what_they_get_alone(drawing_api):

@@ -1,13 +1,18 @@
 """Where a model's weights live, and in which dtype."""
 
+import logging
+import os
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from triton_omni.engines.kernels import kernels_for
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import StageConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,24 @@ class Placement:
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)
+
+
+@cache
+def kernels_for(device: torch.device) -> Any:
+    from triton_omni.engines.trial import try_out  # it builds a model, which takes a `Placement`
+
+    if os.getenv("TRITON_OMNI_PLAIN") or device.type not in ("cpu", "cuda"):
+        return None
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return None
+    name, needs = ("cpu", "g++") if device.type == "cpu" else ("gpu", "gcc and python3-dev")
+    try:
+        kernels = import_module(f"triton_omni.engines.kernels.{name}")
+        try_out(Placement(device, torch.float32, kernels=kernels))
+    except Exception as error:
+        log.warning("fused kernels do not work here, so steps are slower; they need %s: %r", needs, error)
+        return None
+    return kernels
 
 
 def _cpu_multiplies_bfloat16() -> bool:

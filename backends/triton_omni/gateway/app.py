@@ -22,6 +22,7 @@ def create_app(client: AsyncOmniClient, access: Access) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None, openapi_url=None)
     app.state.client = client
+    app.state.calls = set()  # realtime sessions
     app.state.pipeline = pipeline.Pipeline(client)
     handle_errors(app)
     app.add_middleware(Guard, access=access)

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from triton_omni_client import OmniError, UnknownModelError
+from triton_omni_client import OmniError, StageUnavailableError, UnknownModelError
 
 _CODES = {
     401: "invalid_api_key",
@@ -43,6 +43,12 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
         return JSONResponse(self.body, self.status, headers.get(self.status))
+
+
+def require_whole(finish_reason: str) -> None:
+    """For a route whose result has no way to say that it is only a part."""
+    if finish_reason == "abort":
+        raise StageUnavailableError("an operator aborted the request")
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from triton_omni.gateway.bodies import Body, Strict, is_form, one_of, read_form, read_json, with_stage
-from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.errors import ApiError, require_whole
 from triton_omni.gateway.pipeline import pipeline_of, stage_giving, timings
 from triton_omni.gateway.responses import Streamed, event, whole
 from triton_omni_client import (
@@ -98,10 +98,10 @@ async def _draw(request: Request, body: ImageBody, kind: str, **files: list[byte
         raise ApiError(400, f"{description.name} does not edit pictures", "model", "unsupported_modality")
     parameters = {key: getattr(body, key) for key in _FOR_THE_STAGE} | _size(body.size)
     stages = with_stage(body.stages, drawer, **parameters)
-    if body.stream and body.partial_images:
+    if body.stream and body.partial_images and limits.get("max_previews") != 0:
         steps = stages[drawer].get("num_inference_steps")
         steps = steps if isinstance(steps, int) else limits["default_steps"]
-        stages = with_stage(stages, drawer, preview_interval=max(1, steps // (body.partial_images + 1)))
+        stages = with_stage(stages, drawer, preview_interval=_interval(steps, body.partial_images))
     # Or it would draw its own answer to the prompt. A blank one is left for the pipeline to refuse.
     if body.prompt.strip() and (writer := _writer_before(drawer, description)):
         stages = with_stage(stages, writer, reply=body.prompt)
@@ -109,6 +109,11 @@ async def _draw(request: Request, body: ImageBody, kind: str, **files: list[byte
     if body.stream:
         return Streamed(_events(pipeline.client, asked | files, body, kind))
     return await whole(request, _pictures(pipeline.client, asked | files, body))
+
+
+def _interval(steps: int, previews: int) -> int:
+    wide = max(1, -(-steps // (previews + 1)))
+    return wide if wide * previews < steps else max(1, wide - 1)
 
 
 def _size(size: str) -> dict[str, int]:
@@ -128,8 +133,10 @@ def _writer_before(stage: str, description: Description) -> str | None:
 
 async def _pictures(client: AsyncOmniClient, asked: dict[str, Any], body: ImageBody) -> dict[str, Any]:
     reply = await client.generate(**asked)
+    for choice in reply.choices:
+        require_whole(choice.finish_reason)
     data = [{"b64_json": await _file(image, body)} for image in reply.images]
-    about = _about(reply.image, body) if reply.image else {}  # an operator may have aborted it
+    about = _about(reply.image, body) if reply.image else {}
     extras = {"usage": _usage(reply.usage), "triton_omni": timings(reply)}
     return {"created": int(time.time()), "data": data} | about | extras
 
@@ -156,7 +163,8 @@ async def _events(
                 yield b""
             case ImageEvent():
                 drawn[each.index] = each.image
-            case DoneEvent(index=index) if index in drawn:
+            case DoneEvent(index=index):
+                require_whole(each.finish_reason)
                 usage = _usage(each.usage)
                 yield await picture(
                     "completed", drawn.pop(index), index, usage=usage, triton_omni=timings(each)

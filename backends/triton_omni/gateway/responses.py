@@ -13,6 +13,7 @@ from triton_omni.gateway.errors import ApiError
 from triton_omni_client import OmniError
 
 EVENTS = "text/event-stream"
+FINISH_REASON = "X-Finish-Reason"
 
 
 def event(data: dict[str, Any]) -> bytes:
@@ -22,12 +23,15 @@ def event(data: dict[str, Any]) -> bytes:
 
 
 async def whole(
-    request: Request, work: Coroutine[Any, Any, bytes | dict[str, Any]], media_type: str = "application/json"
+    request: Request,
+    work: Coroutine[Any, Any, bytes | dict[str, Any]],
+    media_type: str = "application/json",
+    headers: dict[str, str] | None = None,  # which the work may fill
 ) -> Response:
     if (content := await _while_connected(request.receive, work)) is None:
         return Response(status_code=499)
     return Response(
-        content if isinstance(content, bytes) else msgspec.json.encode(content), 200, None, media_type
+        content if isinstance(content, bytes) else msgspec.json.encode(content), 200, headers, media_type
     )
 
 

@@ -4,9 +4,11 @@ import asyncio
 import math
 import socket
 import threading
+import time
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from triton_omni.gateway.app import create_app
 from triton_omni.gateway.guards import Access
@@ -14,15 +16,21 @@ from triton_omni_client import AsyncOmniClient
 
 
 class _Draining(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, client: AsyncOmniClient) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI) -> None:
         super().__init__(config)
-        self._client, self.grace_seconds = client, 0.0
+        self._client, self._calls, self.grace_seconds = app.state.client, app.state.calls, 0.0
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Closing the client gives each request a 503. The later timeout is for those who do not read."""
         self.config.timeout_graceful_shutdown = math.ceil(self.grace_seconds) + 1
+        deadline = time.monotonic() + self.grace_seconds
+        for listener in self.servers:
+            listener.close()
+        # uvicorn closes WebSockets at once.
+        while time.monotonic() < deadline and any(call.busy for call in self._calls):
+            await asyncio.sleep(0.05)
         stopping = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([stopping], timeout=self.grace_seconds)
+        await asyncio.wait([stopping], timeout=max(0, deadline - time.monotonic()))
         await self._client.close()
         await stopping
 
@@ -39,7 +47,7 @@ class WebServer:
         # Connections inherit it. asyncio leaves it unset on such a socket, and chunks would wait for ACKs.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
-            create_app(client, access),
+            app := create_app(client, access),
             loop="asyncio",
             http="h11",
             ws="websockets-sansio",
@@ -53,7 +61,7 @@ class WebServer:
             ssl_keyfile=key,
         )
         config.load()  # here, where its errors reach the user
-        self._server = _Draining(config, client)
+        self._server = _Draining(config, app)
         self._ended = threading.Event()  # a `join` that Ctrl-C interrupts marks its thread as ended
         threading.Thread(target=self._run, args=(listener,), daemon=True).start()
 

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from triton_omni.gateway.bodies import Body, one_of, read_json, with_stage
-from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.errors import ApiError, require_whole
 from triton_omni.gateway.pipeline import VoiceId, chosen_voice, pipeline_of, stage_giving, talker_of, timings
-from triton_omni.gateway.responses import EVENTS, Streamed, event, whole
+from triton_omni.gateway.responses import EVENTS, FINISH_REASON, Streamed, event, whole
 from triton_omni.gateway.sound import FORMATS, Encoder, encode_file
 from triton_omni_client import AsyncOmniClient, AudioEvent, DoneEvent
 
@@ -43,7 +43,15 @@ async def speak(request: Request) -> Response:
     media_type = EVENTS if body.stream_format == "sse" else FORMATS[body.response_format].media_type
     if _streams(request, body):
         return Streamed(_chunks(pipeline.client, asked, body), media_type)
-    return await whole(request, _file(pipeline.client, asked, body), media_type)
+    headers: dict[str, str] = {}
+
+    async def file() -> bytes:
+        reply = await pipeline.client.generate(**asked)
+        require_whole(reply.finish_reason)
+        headers[FINISH_REASON] = reply.finish_reason
+        return await encode_file(body.response_format, reply.audio)
+
+    return await whole(request, file(), media_type, headers)
 
 
 def _streams(request: Request, body: SpeechBody) -> bool:
@@ -53,10 +61,6 @@ def _streams(request: Request, body: SpeechBody) -> bool:
     # The `openai` package sends that header for `with_streaming_response`.
     asked = request.headers.get("x-stainless-raw-response") == "stream"
     return asked or body.response_format not in ("wav", "flac")
-
-
-async def _file(client: AsyncOmniClient, asked: dict[str, Any], body: SpeechBody) -> bytes:
-    return await encode_file(body.response_format, (await client.generate(**asked)).audio)
 
 
 async def _chunks(
@@ -71,6 +75,7 @@ async def _chunks(
         if isinstance(each, AudioEvent):
             yield piece(await encoder.encode(each.audio))
         elif isinstance(each, DoneEvent):
+            require_whole(each.finish_reason)
             yield piece(encoder.finish())
             if as_events:
                 read, written = each.usage.prompt_tokens, each.usage.completion_tokens

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
 from triton_omni.gateway.bodies import Body, one_of, read_form, with_stage
-from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.errors import ApiError, require_whole
 from triton_omni.gateway.pipeline import pipeline_of, stage_giving, timings
-from triton_omni.gateway.responses import Streamed, event, whole
+from triton_omni.gateway.responses import FINISH_REASON, Streamed, event, whole
 from triton_omni_client import DoneEvent, TranscriptEvent
 
 router = APIRouter()
@@ -43,14 +43,19 @@ async def transcribe(request: Request) -> Response:
                 text += each.text
                 yield event({"type": "transcript.text.delta", "delta": each.text})
             elif isinstance(each, DoneEvent):
+                require_whole(each.finish_reason)
                 yield event({"type": "transcript.text.done", "text": text, "triton_omni": timings(each)})
+
+    headers: dict[str, str] = {}
 
     async def content() -> bytes | dict[str, Any]:
         reply = await pipeline.client.generate(**asked)
+        require_whole(reply.finish_reason)
+        headers[FINISH_REASON] = reply.finish_reason
         text = reply.transcript or ""
         return f"{text}\n".encode() if as_text else {"text": text, "triton_omni": timings(reply)}
 
     if body.stream:
         return Streamed(events())
     as_text = body.response_format == "text"
-    return await whole(request, content(), "text/plain" if as_text else "application/json")
+    return await whole(request, content(), "text/plain" if as_text else "application/json", headers)

@@ -59,6 +59,9 @@ class Remotes:
         if (known := self._sources.get((stage, url))) and known.asker:
             raise RequestError(Status.TOO_LATE, f"{url} is being registered already")
         if known:
+            if all(link.state == "down" for link in self._links(stage, known)):
+                causes = [link.cause for link in self._links(stage, known)] or ["it has no address"]
+                raise unavailable(f"{url} is registered already, and is down: {causes[0]}")
             answer(client, "ok")
             return
         self.add([(stage, url)])

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from triton_omni.triton.threads import share_cores
+
 __all__ = ["TritonPythonModel"]
 
 
@@ -17,8 +19,7 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         _use_utf8()
-        # Stages share cores. By default OpenMP's idle threads spin for milliseconds, and starve the others.
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        share_cores()
         # On a CPU, oneDNN keeps half a megabyte for each shape of a product, by default for 1,024 of them.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "256")

@@ -38,13 +38,14 @@ async def realtime(websocket: WebSocket) -> None:
 
 async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) -> None:
     """The end of the group cancels every task of the session, and each aborts its request."""
-    inbox = Inbox(websocket)
+    inbox, calls, session = Inbox(websocket), websocket.app.state.calls, None
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(outbox.write())
             tasks.create_task(outbox.watch())
             tasks.create_task(inbox.read())
             with closing(Session(pipeline, outbox, tasks)) as session:
+                calls.add(session)
                 while True:
                     await session.handle(await inbox.take())
     except* WebSocketDisconnect:
@@ -53,3 +54,5 @@ async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) ->
         with suppress(TimeoutError, WebSocketDisconnect):
             async with asyncio.timeout(_CLOSING_SECONDS):
                 await websocket.close(_POLICY_VIOLATION, "the client does not read its events")
+    finally:
+        calls.discard(session)

@@ -28,6 +28,10 @@ class Outbox:
         self._bytes = 0
         self._filled, self._emptied, self._overflowed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
+    @property
+    def unsent(self) -> bool:
+        return bool(self._events)
+
     def send(self, type: str, **fields: Any) -> None:
         if self._bytes > _MOST_BYTES:
             self._overflowed.set()

@@ -16,6 +16,7 @@ from triton_omni.gateway.realtime.settings import Scope, Settings
 from triton_omni.gateway.realtime.transcripts import Transcripts
 
 _MOST_OUT_OF_BAND = 4
+_KEPT_SECONDS = 3
 
 
 class Responder:
@@ -39,11 +40,21 @@ class Responder:
     def current(self) -> Response | None:
         return next((each for each in self._running.values() if each.question.home), None)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
     def keep(self, turn: Turn | None) -> None:
-        """Until a response takes over the request that it has begun."""
+        """For a response that comes soon to take over the request that it has begun."""
         if self._turn:
             self._turn.close()
         self._turn = turn
+        if turn:
+            asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._give_up, turn)
+
+    def _give_up(self, turn: Turn) -> None:
+        if turn is self._turn:
+            self.keep(None)
 
     def answer(self, settings: Settings) -> None:
         self._waiting = settings if self.current else None

@@ -28,6 +28,10 @@ class Session:
         self._microphone = Microphone(self._settings.audio.input, longest_ms, outbox, self)
         outbox.send("session.created", session=self._settings)
 
+    @property
+    def busy(self) -> bool:
+        return self._responder.busy or self._outbox.unsent
+
     async def handle(self, frame: str | bytes) -> None:
         event_id = None
         try:
@@ -48,7 +52,9 @@ class Session:
     def prepare(self, turn: Turn) -> None:
         """Begins the requests that the turn would lead to if it ended now."""
         pipeline, entries, answering = self._pipeline, self._conversation.entries, None
-        if not self._responder.current and not any(entry.pending for entry in entries):
+        detection = self._settings.audio.input.turn_detection
+        unasked = detection and not detection.create_response
+        if not unasked and not self._responder.current and not any(entry.pending for entry in entries):
             answering = pipeline.answering(self._settings, messages_of(entries, pipeline))
         turn.expect("transcript", pipeline, self._transcripts.arguments(self._settings), words=False)
         turn.expect("reply", pipeline, answering, words=pipeline.reads_transcripts)

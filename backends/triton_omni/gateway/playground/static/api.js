@@ -13,7 +13,8 @@ async function call(path, options = {}) {
     // A proxy's error page is not JSON.
     const body = await response.json().catch(() => null);
     if (response.status !== 401 || !(await askForKey())) {
-      throw new Error(`Error ${response.status}: ${body?.error?.message ?? response.statusText}`);
+      const error = new Error(`Error ${response.status}: ${body?.error?.message ?? response.statusText}`);
+      throw Object.assign(error, { status: response.status });
     }
   }
 }

@@ -17,6 +17,9 @@ export async function chat({ pipeline, question, mode, history, speech, signal }
       show(chunk.choices[0].delta, turn, speech);
       if (chunk.triton_omni) turn.measure(chunk.triton_omni.stages);
     }
+  } catch (error) {
+    if (history.length && [400, 413].includes(error.status)) error.message += " (A new conversation has more room.)";
+    throw error;
   } finally {
     const counts = turn.isComplete || (signal.aborted && turn.text);
     if (mode.converses && counts) history.push(asked, { role: "assistant", content: turn.text });

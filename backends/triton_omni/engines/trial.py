@@ -1,0 +1,67 @@
+"""Before a stage trusts the fused kernels on its machine, a small model must give the same with and without."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from triton_omni.engines.decoder.paged import PagedCache
+from triton_omni.engines.decoder.sampling import Filters, sample
+from triton_omni.engines.decoder.transformer import Transformer
+from triton_omni.engines.placement import Placement
+from triton_omni.engines.weights import Weights
+
+_SIZE, _ROWS = 64, 5
+_CONFIG = SimpleNamespace(
+    hidden_act="silu",
+    hidden_size=_SIZE,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    rms_norm_eps=1e-6,
+    rope_parameters={"rope_theta": 1e4},
+    num_experts=4,
+    num_experts_per_tok=2,
+    norm_topk_prob=True,
+)
+_SHAPES = {
+    **{f"layers.0.self_attn.{name}_proj.weight": (_SIZE, _SIZE) for name in "qkvo"},
+    **{
+        f"{name}norm.weight": (_SIZE,)
+        for name in ("", "layers.0.input_layer", "layers.0.post_attention_layer")
+    },
+    "layers.0.mlp.gate.weight": (4, _SIZE),
+    "layers.0.mlp.experts.gate_up_proj": (4, 2 * _SIZE, _SIZE),
+    "layers.0.mlp.experts.down_proj": (4, _SIZE, _SIZE),
+}
+
+
+def try_out(place: Placement) -> None:
+    """Raises if a kernel does not compile, or is wrong."""
+    for ours, expected in zip(_results(place), _results(replace(place, kernels=None)), strict=True):
+        torch.testing.assert_close(ours, expected, atol=0.01, rtol=0.01)
+
+
+def _results(place: Placement) -> list[Tensor]:
+    random = torch.Generator().manual_seed(0)
+    weights = {
+        name: torch.randn(shape, generator=random) / len(shape) ** 2 for name, shape in _SHAPES.items()
+    }
+    model, rows = Transformer(_CONFIG, Weights(weights), place), torch.randn(_ROWS, _SIZE, generator=random)
+    cache, pages, states = PagedCache(model, 32), list[int](), []
+    cache.grow(pages, 32)
+    for start, end in ((0, _ROWS - 1), (_ROWS - 1, _ROWS)):  # a prompt, and a step
+        past = torch.arange(start, end, device=place.device)
+        tables = torch.tensor(pages, device=place.device).expand(len(past), -1)
+        attend = (
+            cache.in_place(tables, past, not start)
+            if place.kernels
+            else cache.prefilling([(pages, start, end)])
+        )
+        states.append(model(place.put(rows[start:end]), model.rope(past), attend)[0])
+    x, ones = place.put(rows), place.put(torch.ones(_ROWS, 1))
+    tokens = sample(x, Filters(ones, 9 * ones.long(), 0.8 * ones, None, place.kernels), 0.4 * ones)
+    if place.kernels:
+        return [*states, tokens, place.kernels.snake(x[None], None, x[0], x[1], None)[0]]
+    return [*states, tokens, x + x[1] * (x * x[0]).sin() ** 2]

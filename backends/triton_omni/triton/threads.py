@@ -1,0 +1,17 @@
+"""How a model's process shares the cores."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def share_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> None:
+    """Before torch is imported."""
+    # By default OpenMP's idle threads spin for milliseconds, and starve the other stages.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # torch counts the node's cores, and a container that runs a thread on each is throttled.
+    with suppress(OSError, ValueError):
+        quota, period = map(int, quota_file.read_text().split())
+        if (cores := math.ceil(quota / period)) < len(os.sched_getaffinity(0)):
+            os.environ.setdefault("OMP_NUM_THREADS", str(cores))
