@@ -1,4 +1,4 @@
-"""Before a stage trusts the fused kernels on its machine, a small model must give the same with and without."""
+"""Before a stage trusts the fused kernels, a small model must give the same with them and without."""
 
 from dataclasses import replace
 from types import SimpleNamespace
