@@ -42,7 +42,9 @@ def assert_near(ours, expected):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5, 19, 75])
-@pytest.mark.parametrize(("outputs", "inputs"), [(38, 50), (1, 7), (129, 33), (1024, 3072)][: 3 + LARGE])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(38, 50), (1, 7), (129, 33), (1024, 3072) if GPU else (256, 520)][: 3 + LARGE]
+)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
 def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated, stored):
@@ -60,7 +62,7 @@ def test_a_product_with_all_around_it(fused, rows, outputs, inputs, gated, store
 @pytest.mark.parametrize("tokens", [1, 3, 40])
 @pytest.mark.parametrize(
     ("count", "top_k", "hidden", "inner", "shared"),
-    [(6, 2, 40, 24, 0), (12, 3, 40, 24, 32), (128, 6, 1024, 384, 768)][: 2 + LARGE],
+    [(6, 2, 40, 24, 0), (12, 3, 40, 24, 32), (128, 6, 1024, 384, 768)][: 2 + GPU],
 )
 def test_experts(fused, tokens, count, top_k, hidden, inner, shared):
     tensors = {

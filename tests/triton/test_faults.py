@@ -172,9 +172,9 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client,
         eventually(lambda: not all(replicas(client).values()), seconds=10)
         for events in caught if model != "talker" else caught[:2]:
             try:
-                for each in events:
-                    if time.monotonic() > struck_at + 3:  # it has been spared
-                        client.abort(each.request_id)
+                if late := next((each for each in events if time.monotonic() > struck_at + 3), None):
+                    client.abort(late.request_id)  # it may have been spared
+                list(events)
             except OmniError as error:
                 errors.append(error.status)
         assert time.monotonic() - struck_at < 10

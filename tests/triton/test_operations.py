@@ -76,7 +76,7 @@ def test_a_profile_holds_the_stages_operators(client):
     values(client.collective_rpc("start_profile", stages="code2wav"))
     client.generate("Hi", **SPOKEN)
     (file,) = map(Path, values(client.collective_rpc("stop_profile", stages="code2wav")))
-    assert "aten::sin_" in {each.get("name") for each in json.loads(file.read_text())["traceEvents"]}
+    assert "aten::gelu" in {each.get("name") for each in json.loads(file.read_text())["traceEvents"]}
     shutil.rmtree(file.parent)
 
 

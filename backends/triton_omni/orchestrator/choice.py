@@ -91,7 +91,7 @@ class Choice:
             "usage": {
                 "prompt_tokens": sum(end.prompt_tokens for end in thinkers),
                 "completion_tokens": sum(end.completion_tokens for end in thinkers),
-                "audio_seconds": self._audio_seconds,
+                "audio_seconds": round(self._audio_seconds, 9),  # whatever the chunks were
             },
             "stages": {
                 name: {

@@ -24,17 +24,13 @@ def load(tiny_omni):
     def load(**settings):
         stage = thinker.load(StageConfig(str(tiny_omni), **settings))
         stage.prefilled, stage.encoded = [], []
-        engine, prefilling, encoders = (
-            stage._engine,
-            stage._engine._decoder._cache.prefilling,
-            stage._engine._encoders,
-        )
+        engine, fill, encoders = stage._engine, stage._engine._decoder._fill, stage._engine._encoders
 
-        def counting(chunks):
+        def counting(rows, positions, chunks, additions):
             stage.prefilled += [end - start for _, start, end in chunks]
-            return prefilling(chunks)
+            return fill(rows, positions, chunks, additions)
 
-        engine._decoder._cache.prefilling = counting
+        engine._decoder._fill = counting
         engine._encoders = lambda feature: stage.encoded.append(feature.key) or encoders(feature)
         return stage
 

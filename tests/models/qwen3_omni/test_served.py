@@ -9,7 +9,7 @@ import pytest
 
 from tests.models.conversations import CONVERSATIONS, model_inputs, openai_messages
 from tests.models.qwen3_omni.reference import expect, user
-from tests.servers import stubs
+from tests.servers import operator
 from triton_omni_client import AudioEvent, OmniClient, TextEvent
 
 STOPS = "Stop 116"  # on the tiny model, both thinker and talker end this one themselves
@@ -74,13 +74,14 @@ def test_files_are_seen_and_heard_as_in_transformers(client, tiny_omni, name):
 
 
 def test_a_thinker_that_is_slower_than_the_talker(client, omni_server, tiny_omni):
-    thinker, done = stubs(omni_server)["thinker"], threading.Event()
+    done = threading.Event()
 
     def hobble():
-        while not done.wait(0.003):
-            thinker.suspend()
-            time.sleep(0.1)
-            thinker.resume()
+        with operator(omni_server) as admin:
+            while not done.is_set():
+                admin.collective_rpc("pause", stages="thinker")
+                time.sleep(0.15)
+                admin.collective_rpc("resume", stages="thinker")
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(hobble)
