@@ -27,6 +27,7 @@ from triton_omni_client import AsyncOmniClient, AudioEvent, DoneEvent, ImageEven
 
 _KINDS = 60  # of requests, each with its own reply
 _MIXES = (["text"], ["text"], ["text", "audio"], ["audio"], ["text"], ["text", "audio", "image"])
+_LONG_KINDS = 6  # for those that are aborted, which would otherwise end first
 _WARM = 500
 _GROWTH = 1.05
 
@@ -45,7 +46,8 @@ def request_of(kind: int) -> dict[str, Any]:
         "modalities": _MIXES[kind % len(_MIXES)],
         "seed": kind,
         "temperature": 0,
-        "max_tokens": 4 + kind % 9,
+        "max_tokens": 4 + kind % 9 if kind < _KINDS else 400,
+        "ignore_eos": kind >= _KINDS,
         "stages": {
             "talker": {"max_tokens": 3 + kind % 4, "temperature": 0},
             "diffusion": {"height": 32, "width": 32, "num_inference_steps": 2},
@@ -109,23 +111,29 @@ class _Sink:
         raise error
 
 
-def cost_of_a_token(tokens: int) -> float:
-    """Seconds in the router alone, for a token's text, row, frame and chunk. The least of many replies."""
+def costs_of_a_token() -> tuple[float, float]:
+    """Seconds in the router alone, for a token's text, row, frame and chunk.
+
+    In the first and the last 200 of 2,000 tokens, each the least of many replies.
+    """
     router, sink = Router(read_pipeline("qwen3-omni", catalog()), catalog(), "", print, print), _Sink()  # type: ignore[arg-type]
     for replicas in router.replicas.of.values():
         replicas.append(sink)
     row, costs = Array("float32", (1, 1024), bytes(4096)), []
-    for _ in range(20):
+    for _ in range(60):
         router.submit(Received({"text_input": [b"Hi"], "modalities": [b"text", b"audio"]}, True), sink)
-        job, began = sink.last.job, time.thread_time()
-        for n in range(tokens):
+        job, times = sink.last.job, []
+        for n in range(2001):
+            if n % 200 == 0:
+                times.append(time.thread_time())
             router.hear(
                 "thinker", sink, [Text(job, "word ", tokens=n + 1), Span(job, "reply.embed", n, n + 1, row)]
             )
             router.hear("talker", sink, [Span(job, "codes", n, n + 1, row)])
             router.hear("code2wav", sink, [Audio(job, row, 24000)])
-        costs.append((time.thread_time() - began) / tokens)
-    return min(costs)
+        costs.append((times[1] - times[0], times[-1] - times[-2]))
+    first, last = np.min(costs, axis=0) / 200
+    return first, last
 
 
 async def soak(server: Server, requests: int, users: int) -> bool:
@@ -133,12 +141,13 @@ async def soak(server: Server, requests: int, users: int) -> bool:
 
     async def use(left: list[int]) -> None:
         while left:
-            kind = left.pop()
+            kind, aborts = left.pop(), len(left) % 10 == 0
+            kind = _KINDS + kind % _LONG_KINDS if aborts else kind
             request = request_of(kind)
             if chance.random() < 0.1:
                 request["text"] = iter([request["text"][:9], request["text"][9:]])
             try:
-                made = await ask(client, request, chance.randrange(3) if len(left) % 10 == 0 else None)
+                made = await ask(client, request, chance.randrange(3) if aborts else None)
                 outcomes[made.reason if agrees(made, alone[kind]) else "wrong"] += 1
             except OmniError as error:
                 outcomes[str(error)] += 1
@@ -149,12 +158,12 @@ async def soak(server: Server, requests: int, users: int) -> bool:
         return levels(server)
 
     async with AsyncOmniClient(f"127.0.0.1:{server.address.grpc_port}", token=operator_token()) as client:
-        alone = [await ask(client, request_of(kind)) for kind in range(_KINDS)]
+        alone = [await ask(client, request_of(kind)) for kind in range(_KINDS + _LONG_KINDS)]
         began = time.monotonic()
         warm, last = await send(_WARM), await send(requests - _WARM)
         print(f"{requests} requests, {users} at once, in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
         status = await client.status()
-    short, long = cost_of_a_token(200), cost_of_a_token(2000)
+    short, long = costs_of_a_token()
     for name in warm:
         change = f"{last[name] / warm[name] - 1:+.1%}"
         print(f"{name}: {warm[name] >> 20} MiB after {_WARM}, {last[name] >> 20} MiB at the end ({change})")
