@@ -5,11 +5,13 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
 
 from benchmarks import llama_cpp
+from benchmarks.rows import Row, more, show, sooner
 from benchmarks.running import DEVICE, apart, server
 from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS, numbered
 from triton_omni.cli.measure import Report
@@ -27,6 +29,7 @@ REPLY = "That is a good question, and it has a long answer, which I will give yo
 LENGTH = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKENS}
 
 
+@cache
 def served(engine: str, model: str) -> tuple[Report, Report, float, float]:
     """Through Triton: one user, all users, and the seconds to the first token in the first and last turns."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
@@ -84,31 +87,34 @@ def tap_cost(model: str) -> dict[int, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
     parser.add_argument("--model", default=llama_cpp.MODEL)
-    model = parser.parse_args().model
-    runs = [served(engine, model) for engine in ("native", "vllm")]
-    costs = apart(tap_cost, model)
-    theirs = llama_cpp.rates(fetch(model)) if model == llama_cpp.MODEL and DEVICE == "cpu" else {}
+    parts = ["served", "tapping", "llama.cpp"]
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    args = parser.parse_args()
+    works = {"served": _served_rows, "tapping": _tapping_rows, "llama.cpp": _llama_rows}
+    return show(row for part in args.only for row in works[part](args.model))
 
-    def row(*cells: str) -> None:
-        print("|", " | ".join(cells), "|")
 
-    row("work", "native", "vLLM", "llama.cpp", "target")
-    row(*5 * ["---"])
-    for count, users, reports in (
-        (1, "1 user", [run[0] for run in runs]),
-        (USERS, f"{USERS} users", [run[1] for run in runs]),
-    ):
-        firsts = (f"{1000 * each.first_text.p50:,.0f} ms" if each.first_text else "" for each in reports)
-        row(f"{users}: first token", *firsts, "", "")
-        rates = (f"{each.tokens_per_second:.3g}" for each in reports)
-        row(f"{users}: tokens per second", *rates, f"{theirs[count]:.3g}" if theirs else "not run", "")
-    turns = (f"{1000 * last:.0f} / {1000 * first:.0f} ms = {last / first:.2f}" for *_, first, last in runs)
-    row(f"first token, turn {TURNS} over turn 1", *turns, "", f"at most {TURN_TARGET}")
-    for count, cost in costs.items():
-        work = f"tapping every row, batch of {count}: added time"
-        row(work, "", f"{cost:.1f}%", "", f"under {TAP_TARGET}%")
-    slow_turn = any(last > TURN_TARGET * first for *_, first, last in runs)
-    return int(slow_turn or max(costs.values()) >= TAP_TARGET)
+def _served_rows(model: str) -> Iterator[Row]:
+    ours, theirs = (served(engine, model) for engine in ("native", "vllm"))
+    for users, native, vllm in (("1 user", ours[0], theirs[0]), (f"{USERS} users", ours[1], theirs[1])):
+        assert native.first_text and vllm.first_text
+        yield more(f"{users}: tokens per second", "vLLM", vllm.tokens_per_second, native.tokens_per_second, 1)
+        yield sooner(f"{users}: first token", "vLLM", vllm.first_text.p50, native.first_text.p50, None)
+    for engine, (*_, first, last) in (("native", ours), ("vLLM", theirs)):
+        yield sooner(f"{engine}: first token in turn {TURNS}", "turn 1", first, last, 1 / TURN_TARGET)
+
+
+def _tapping_rows(model: str) -> Iterator[Row]:
+    for count, cost in apart(tap_cost, model).items():
+        work, target = f"vLLM, batch of {count}: time with every row tapped", 100 / (100 + TAP_TARGET)
+        yield Row(work, "none tapped", "100%", f"{100 + cost:.1f}%", 100 / (100 + cost), target)
+
+
+def _llama_rows(model: str) -> Iterator[Row]:
+    if model == llama_cpp.MODEL and DEVICE == "cpu":
+        for users, rate in llama_cpp.rates(fetch(model)).items():
+            ours = served("native", model)[users > 1].tokens_per_second
+            yield more(f"{users} at a time: tokens per second", "llama.cpp", rate, ours, None)
 
 
 if __name__ == "__main__":

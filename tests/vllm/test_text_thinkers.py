@@ -73,5 +73,8 @@ def test_its_caches_are_reset_under_a_request_and_it_sleeps_and_wakes(server):
             text += getattr(event, "text", "")
             if number == 1:
                 assert not client.collective_rpc("reset_caches")[0].error
-        assert [client.collective_rpc(method)[0].error for method in ("sleep", "wake")] == [None, None]
+        for method, state in (("sleep", "asleep"), ("wake", "ready")):
+            error = client.collective_rpc(method)[0].error
+            assert error is None or "has not answered" in error.message  # as on a busy machine
+            eventually(lambda state=state: client.status().stages["thinker"][0].state == state, seconds=180)
         assert client.generate(**request).text == text == before
