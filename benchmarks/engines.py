@@ -113,7 +113,8 @@ def _tapping_rows(model: str) -> Iterator[Row]:
 def _llama_rows(model: str) -> Iterator[Row]:
     if model == llama_cpp.MODEL and DEVICE == "cpu":
         for users, rate in llama_cpp.rates(fetch(model)).items():
-            ours = served("native", model)[users > 1].tokens_per_second
+            alone, together, *_ = served("native", model)
+            ours = (alone if users == 1 else together).tokens_per_second
             yield more(f"{users} at a time: tokens per second", "llama.cpp", rate, ours, None)
 
 
