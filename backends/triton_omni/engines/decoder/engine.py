@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.paged import PagedCache
 from triton_omni.engines.decoder.prefill import Prefill
@@ -121,13 +122,13 @@ class Decoder(Generic[S]):
     def _together_or_alone(
         self, work: Callable[[list[S]], list[Progress[S]]], batch: list[S]
     ) -> list[Progress[S]]:
-        try:
-            return work(batch)
-        except Exception as error:
-            if len(batch) == 1:
-                return [self._fail(batch[0], error)]
-        # Outside the handler, whose traceback holds the batch's memory.
-        return [made for each in batch for made in self._together_or_alone(work, [each])]
+        progress: list[Progress[S]] = []
+        together_or_alone(
+            lambda members: progress.extend(work(members)),
+            batch,
+            lambda sequence, error: progress.append(self._fail(sequence, error)),
+        )
+        return progress
 
     def _fail(self, sequence: S, error: Exception) -> Progress[S]:
         sequence.error = error
