@@ -29,7 +29,7 @@ def run(bench: Bench) -> Iterator[Finding]:
         return model(codes.mT.to(bench.device)).float().cpu()
 
     rows = [["users", "frames", "streamed, ms", "transformers, ms", "times as fast"]]
-    sizes = [(1, 1), (1, 50), (1, 250), (8, 250), (32, 250)] if bench.on_gpu else [(1, 1), (1, 50)]
+    sizes = [(1, 1), (1, 50), (1, 250), (8, 50), (32, 50)] if bench.on_gpu else [(1, 1), (1, 50)]
     for users, frames in sizes:
         codes = torch.randint(settings.codebook_size, (users, frames, settings.num_quantizers))
         ours = bench.seconds(partial(streamed, stage, codes), times)
@@ -39,7 +39,7 @@ def run(bench: Bench) -> Iterator[Finding]:
         )
     yield Table(f"code2wav in {dtype}. transformers decodes all users' frames in one call.", rows)
 
-    codes = codes[:3, :100]
+    codes = codes[:3]
     chunks = sorted(streamed(stage, codes), key=lambda chunk: chunk.job)
     model.float()
     error = distance(torch.cat([to_tensor(chunk.samples) for chunk in chunks]), whole(codes).flatten())

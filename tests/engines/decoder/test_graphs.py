@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
-from triton_omni.engines.placement import Placement
+from triton_omni.engines.placement import Placement, kernels_for
 from triton_omni.engines.thinker.model import LanguageModel
 from triton_omni.models.qwen3_omni.checkpoint import open_part
 from triton_omni.models.qwen3_omni.talker_model import TalkerModel
@@ -20,6 +20,12 @@ def load(part, folder, place):
     if part == "talker":
         return TalkerModel(config, weights, place)
     return LanguageModel(config.thinker_config.text_config, weights, place, frozenset({7}))
+
+
+def on_gpu(dtype, fused):
+    device = torch.device("cuda")
+    assert kernels_for(device)
+    return Placement(device, dtype, kernels=kernels_for(device) if fused else None)
 
 
 def trace(step):
@@ -68,7 +74,7 @@ def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, part, l
 def test_cuda_graphs_give_the_tokens_of_the_cpu(tiny_omni, part, fused):
     limits = Limits(4, 300, 900, 512)
     cpu = load(part, tiny_omni, Placement(torch.device("cpu"), torch.float32))
-    gpu = load(part, tiny_omni, Placement(torch.device("cuda"), torch.float32, fused=fused))
+    gpu = load(part, tiny_omni, on_gpu(torch.float32, fused))
     assert generate(gpu, limits, None) == generate(cpu, limits, None)
 
 
@@ -76,6 +82,6 @@ def test_cuda_graphs_give_the_tokens_of_the_cpu(tiny_omni, part, fused):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("part", ["thinker", "talker"])
 def test_cuda_graphs_in_bfloat16_give_the_tokens_of_the_same_step_unrecorded(tiny_omni, part, fused):
-    model = load(part, tiny_omni, Placement(torch.device("cuda"), torch.bfloat16, fused=fused))
+    model = load(part, tiny_omni, on_gpu(torch.bfloat16, fused))
     limits = Limits(4, 300, 900, 512)
     assert generate(model, limits, None) == generate(model, limits, lambda step: step)
