@@ -1,6 +1,8 @@
 """The native and vLLM thinkers beside llama.cpp, on the same weights. Run it where vLLM is installed."""
 
 import argparse
+import json
+import os
 import statistics
 import sys
 import tempfile
@@ -12,7 +14,7 @@ import torch
 
 from benchmarks import llama_cpp
 from benchmarks.rows import Row, more, show, sooner
-from benchmarks.running import DEVICE, apart, server
+from benchmarks.running import DEVICE, apart, environment, server
 from benchmarks.workloads import PROMPTS, USERS, VOICE_TOKENS, numbered
 from triton_omni.cli.measure import Report
 from triton_omni.engines.decoder.sequence import Sampling
@@ -30,10 +32,11 @@ LENGTH = {"temperature": 0, "min_tokens": VOICE_TOKENS, "max_tokens": VOICE_TOKE
 
 
 @cache
-def served(engine: str, model: str) -> tuple[Report, Report, float, float]:
+def served(engine: str, model: str, **engine_args: bool) -> tuple[Report, Report, float, float]:
     """Through Triton: one user, all users, and the seconds to the first token in the first and last turns."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        print(f"stages: {{thinker: {{kind: chat.thinker, engine: {engine}}}}}", file=file, flush=True)
+        stage = {"kind": "chat.thinker", "engine": engine, "engine_args": engine_args}
+        print(json.dumps({"stages": {"thinker": stage}}), file=file, flush=True)
         with server(file.name, f"--model={model}") as load:
             load(numbered("Warm-up", PROMPTS), USERS, warm=False, **LENGTH)
             alone = load(numbered("Alone", PROMPTS), 1, warm=False, **LENGTH)
@@ -96,12 +99,24 @@ def main() -> int:
 
 def _served_rows(model: str) -> Iterator[Row]:
     ours, theirs = (served(engine, model) for engine in ("native", "vllm"))
-    for users, native, vllm in (("1 user", ours[0], theirs[0]), (f"{USERS} users", ours[1], theirs[1])):
-        assert native.first_text and vllm.first_text
-        yield more(f"{users}: tokens per second", "vLLM", vllm.tokens_per_second, native.tokens_per_second, 1)
-        yield sooner(f"{users}: first token", "vLLM", vllm.first_text.p50, native.first_text.p50, None)
+    tried = [theirs]
+    if DEVICE == "cpu":  # vLLM's own defaults, which suit it where no other stage needs the cores
+        with environment(GOMP_SPINCOUNT="300000", VLLM_CPU_OMP_THREADS_BIND=_own_cores()):
+            tried += [served("vllm", model, enforce_eager=eager) for eager in (True, False)]
+    alone, together = ([run[0] for run in tried], [run[1] for run in tried])
+    for users, native, reports in (("1 user", ours[0], alone), (f"{USERS} users", ours[1], together)):
+        rates = [each.tokens_per_second for each in reports]
+        print(f"vLLM's settings, {users}: tokens per second", *(f"{r:.1f}" for r in rates), file=sys.stderr)
+        yield more(f"{users}: tokens per second", "vLLM", max(rates), native.tokens_per_second, 1)
+        assert native.first_text
+        first = min(each.first_text.p50 for each in reports if each.first_text)
+        yield sooner(f"{users}: first token", "vLLM", first, native.first_text.p50, None)
     for engine, (*_, first, last) in (("native", ours), ("vLLM", theirs)):
         yield sooner(f"{engine}: first token in turn {TURNS}", "turn 1", first, last, 1 / TURN_TARGET)
+
+
+def _own_cores() -> str:
+    return ",".join(map(str, sorted(os.sched_getaffinity(0))))
 
 
 def _tapping_rows(model: str) -> Iterator[Row]:

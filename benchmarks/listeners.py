@@ -18,8 +18,8 @@ from triton_omni.cli.playback import Chunk, find_stalls
 from triton_omni.pipeline.file import PRESETS
 from triton_omni_client import AsyncOmniClient, AudioEvent
 
-_LEVELS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 24, 28)
-_TURNS = 3  # of each listener
+_LEVELS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28)
+_TURNS = 7  # of each listener
 
 
 def rows() -> Iterator[Row]:
@@ -35,7 +35,7 @@ def most_listeners(scheduling: str) -> int:
             seconds = asyncio.run(_reply_seconds(url))
             print(f"{scheduling}: a reply plays for {seconds:.1f} s", file=sys.stderr)
             served = bisect_left(_LEVELS, True, key=partial(_is_too_many, url, seconds))
-    return _LEVELS[served - 1] if served else 1
+    return _LEVELS[served - 1] if served else 0
 
 
 def _is_too_many(url: str, seconds: float, listeners: int) -> bool:

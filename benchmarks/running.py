@@ -2,10 +2,12 @@
 
 import argparse
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -22,6 +24,11 @@ def apart(function: Callable[..., T], *arguments: object) -> T:
     """In a process of its own, so that one side's memory and threads are gone when the other runs."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def environment(**variables: str) -> AbstractContextManager[object]:
+    """For the processes that start within it."""
+    return patch.dict(os.environ, variables)
 
 
 @contextmanager
