@@ -20,13 +20,13 @@ class Playback:
 
     def sent(self, seconds: float) -> None:
         now = time.monotonic()
-        self._stalled |= self._heard and now > self._dry_at
+        self._stalled = self._heard and now > self._dry_at
         self._heard, self._dry_at = True, max(self._dry_at, now) + seconds
 
     def needs(self, seconds: float) -> bool:
         """Whether that much audio should go now, and not wait to be part of a larger chunk.
 
-        After a stall, no: the pipeline is slower than speech, and small chunks would slow it further.
+        After a late chunk, no: the pipeline may be slower than speech, and small chunks would slow it.
         """
         left = self._dry_at - time.monotonic()
         return self._by_deadline and not self._stalled and 0 < left <= 2 * seconds

@@ -60,5 +60,10 @@ def test_chunks_grow_no_faster_than_the_listeners_buffer(tiny_omni, clock):
     assert find_stalls(listen(tiny_omni, clock, "fcfs", 0.055))
 
 
+def test_one_late_chunk_does_not_make_the_rest_late(tiny_omni, clock):
+    """The first chunk plays for 57 ms."""
+    assert len(find_stalls(listen(tiny_omni, clock, "deadline", 0.07))) == 1
+
+
 def test_a_talker_that_is_slower_than_speech_still_gets_large_chunks(tiny_omni, clock):
     assert max(chunk.duration for chunk in listen(tiny_omni, clock, "deadline", 0.2)) == 1.28
