@@ -10,11 +10,19 @@ from triton_omni.engines.prefix import PAGE, pages_for
 
 # Unless it is fused, attention reads a batch as a rectangle, every row as long as the longest.
 MAX_RECTANGLE = pages_for(128 * 1024)
+# A large vocabulary is slow to sort, so batches that need only its likeliest tokens have their own graph.
+_LARGE_VOCABULARY, _FEW_TOKENS = 2**14, 64
 
 
 def most_rows(pages: int) -> int:
     """How many sequences may share a rectangle in which the longest has that many pages."""
     return max(1, MAX_RECTANGLE >> (pages - 1).bit_length())
+
+
+def _width(sequences: Many[Sequence]) -> int:
+    """See `Filters`."""
+    drawn = [each.sampling for each in sequences if each.sampling.temperature]
+    return max((s.top_k if s.top_k > 0 else 2**31 if s.top_p < 1 else 1 for s in drawn), default=0)
 
 
 class EagerRunner:
@@ -24,9 +32,8 @@ class EagerRunner:
     def __call__(self, sequences: Many[Sequence]) -> Outputs:
         pages = max(len(each.pages) for each in sequences)
         self._step.fill(inputs := self._step.inputs(len(sequences), pages), sequences, pages)
-        settings = [each.sampling for each in sequences]
-        widths = [s.top_k if s.top_k > 0 else 2**31 if s.top_p < 1 else 1 for s in settings if s.temperature]
-        return self._step(inputs, max(widths, default=0), any(s.repetition_penalty != 1 for s in settings))
+        penalised = any(each.sampling.repetition_penalty != 1 for each in sequences)
+        return self._step(inputs, _width(sequences), penalised)
 
 
 class GraphRunner:
@@ -36,17 +43,20 @@ class GraphRunner:
         self._step = step
         self._batches, longest = doubling(1, max_batch), pages_for(max_length)
         self._pages = [longest] if step.fused else doubling(256 // PAGE, longest)
-        self._graphs: dict[tuple[int, int], tuple[Inputs, Replay]] = {}
+        self._graphs: dict[tuple[int, int, int | None], tuple[Inputs, Replay]] = {}
+        self._narrow = _FEW_TOKENS if step.vocabulary > _LARGE_VOCABULARY else None
         for pages in reversed(self._pages):
             for batch in reversed(self._batches):
                 if step.fused or batch <= most_rows(pages):
                     inputs = step.inputs(batch, pages)
-                    self._graphs[batch, pages] = inputs, record(partial(step, inputs))
+                    for width in dict.fromkeys((None, self._narrow)):
+                        self._graphs[batch, pages, width] = inputs, record(partial(step, inputs, width))
 
     def __call__(self, sequences: Many[Sequence]) -> Outputs:
         count, used = len(sequences), max(len(each.pages) for each in sequences)
         pages = fitting(self._pages, used)
-        inputs, replay = self._graphs[fitting(self._batches, count), pages]
+        width = self._narrow if _width(sequences) <= _FEW_TOKENS else None
+        inputs, replay = self._graphs[fitting(self._batches, count), pages, width]
         self._step.fill(inputs, sequences, used if self._step.fused else pages)
         tokens, tapped = replay()
         return Outputs(tokens[:count], tapped[:count].clone())

@@ -12,7 +12,7 @@ class Filters(NamedTuple):
     top_k: Tensor  # [batch, 1]; at least the vocabulary's size if off
     top_p: Tensor  # [batch, 1]
     # How many of the likeliest tokens any row's filters look at: 0 if all rows are greedy, and None
-    # in a graph, which must serve every request.
+    # in a graph that must serve every request.
     width: int | None
     kernels: Any = None
 

@@ -51,6 +51,7 @@ class DecodeStep:
         self, model: Transformer, head: Head, cache: PagedCache, slots: int, tap: int | None
     ) -> None:
         self._model, self._head, self._cache, self._tap = model, head, cache, tap
+        self.vocabulary = head.vocabulary
         device, self.fused = model.place.device, bool(model.place.kernels)
         self._next_rows = torch.zeros(slots + 1, model.hidden, device=device, dtype=model.place.dtype)
         self._seen = torch.zeros(slots + 1, head.vocabulary, device=device, dtype=torch.bool)
