@@ -1,6 +1,7 @@
 """Each fused kernel beside the torch that it stands in for, at the real models' sizes and at awkward ones."""
 
 import os
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from triton_omni.check.bench import distance
+from triton_omni.engines import trial
 from triton_omni.engines.decoder.attention import InPlace, attention
 from triton_omni.engines.decoder.experts import MixtureOfExperts
 from triton_omni.engines.decoder.rope import Rotation
@@ -157,9 +159,11 @@ def test_sampling(fused, size):
     assert (ours != expected).sum() <= len(settings) // 200  # sums in another order can move a boundary
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16][: 1 + LARGE], ids=str)
 @pytest.mark.parametrize("before", [0, 6])
-def test_snake(fused, before):
-    x, tail, (bias, frequency, gain) = noise(3, 50, 96), noise(3, 9, 96)[:, :before], noise(3, 96)
+def test_snake(fused, before, dtype):
+    fused = replace(fused, dtype=dtype)
+    x, tail, (bias, frequency, gain) = noise(3, 90, 96), noise(3, 9, 96)[:, :before], noise(3, 96)
     expected = torch.cat([tail, x + bias + gain * (frequency * (x + bias)).sin() ** 2], dim=1)
     tail = fused.put(torch.cat([tail, tail], dim=1))[:, :before] if before else None
     assert_near(fused.kernels.snake(*map(fused.put, (x, bias, frequency, gain)), tail), expected)
@@ -190,8 +194,13 @@ def test_int8_weights_are_each_outputs_own_rounding(outputs):
 
 @pytest.mark.parametrize("kernel", ["product", "attend", "experts", "sample", "snake"])
 def test_a_kernel_that_is_wrong_on_this_machine_is_not_used(monkeypatch, caplog, kernel):
-    kernels = kernels_for(DEVICE)
+    kernels = kernels_for(DEVICE, torch.float32)
     right = getattr(kernels, kernel)
     monkeypatch.setattr(kernels, kernel, lambda *given: right(*given).roll(1))
-    assert kernels_for.__wrapped__(DEVICE) is None
+    assert kernels_for.__wrapped__(DEVICE, torch.float32) is None
     assert "fused kernels do not work" in caplog.text
+
+
+def test_rounding_to_bfloat16_alone_does_not_fail_the_trial():
+    exact, rounded = (trial.results(replace(PLAIN, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16))
+    assert max(map(distance, rounded[:2], exact)) < trial.MOST_ERROR[2] / 2

@@ -23,7 +23,8 @@ def run(bench: Bench) -> Iterator[Finding]:
     model = random_model(Qwen3OmniMoeCode2Wav, settings, bench.device)
     stage = code2wav.build(bench.stage(bench.folder), config, weights_of(model))
     dtype, times = stage.info.dtype, 5 if bench.on_gpu else 1
-    model.to(getattr(torch, dtype))
+    if dtype == "float32":  # a cast to bfloat16 would round its rotary frequencies too
+        model.float()
 
     def whole(codes: Tensor) -> Tensor:
         return model(codes.mT.to(bench.device)).float().cpu()

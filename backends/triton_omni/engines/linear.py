@@ -58,7 +58,8 @@ class Linear:
         """x [rows, inputs], with what comes before and after the product."""
         if self._matrix:
             return self._kernels.product(x, self._matrix, norm, residual, gated)
-        if self._fused and len(x) <= _MOST_FUSED_ROWS:
+        # The fused product applies a norm's gains before its scale, which float16 has no range for.
+        if self._fused and len(x) <= _MOST_FUSED_ROWS and not (norm and x.dtype == torch.float16):
             return self._kernels.product(x, self._weight, self._bias, norm, residual, gated)
         y = self(norm(x) if norm else x)
         y = swiglu(y) if gated else y
@@ -68,8 +69,10 @@ class Linear:
         """Of each window of x [batch, time, channels]."""
         if self._matrix:
             return self._kernels.convolve(x, self._matrix, size, dilation, residual)
-        y = self(windows(x, size, dilation).contiguous().flatten(2))
-        return y if residual is None else y.add_(residual)
+        x = windows(x, size, dilation).contiguous().flatten(2)
+        if self._prepacked and residual is not None:
+            return torch.ops.mkldnn._linear_pointwise.binary(x, residual, self._weight, self._bias, "add")
+        return self(x) if residual is None else self(x).add_(residual)
 
 
 def windows(x: Tensor, size: int, dilation: int = 1) -> Tensor:

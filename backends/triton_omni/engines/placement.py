@@ -41,14 +41,23 @@ class Placement:
     @classmethod
     def fused(cls, config: StageConfig, stored: torch.dtype, few_rows: bool = True) -> "Placement":
         """A CPU's kernels add in float32. That beats its bfloat16 where a step has few rows."""
-        kernels = kernels_for(device := torch.device(config.device))
-        if config.dtype == "int8" and kernels and device.type == "cpu":
+        if (device := torch.device(config.device)).type != "cpu":
+            place = cls.choose(config, stored)
+            return replace(place, kernels=kernels_for(device, place.dtype))
+        kernels = kernels_for(device, torch.float32)
+        if config.dtype == "int8" and kernels:
             return cls(device, torch.float32, kernels=kernels, int8=True)
         place = cls.choose(config, stored)
-        if place.device.type == "cpu" and kernels and few_rows and config.dtype == "auto":
+        if kernels and few_rows and config.dtype == "auto":
             place = replace(place, dtype=torch.float32)
-        usable = place.device.type != "cpu" or place.dtype == torch.float32
-        return replace(place, kernels=kernels if usable else None)
+        return replace(place, kernels=kernels if place.dtype == torch.float32 else None)
+
+    @property
+    def snake(self) -> Any:
+        """The fused one, if any. A CPU's also serves between oneDNN's products in bfloat16."""
+        between = self.prepacked and self.dtype == torch.bfloat16
+        kernels = kernels_for(self.device, torch.float32) if between else self.kernels
+        return kernels and kernels.snake
 
     @property
     def in_panels(self) -> bool:
@@ -64,7 +73,7 @@ class Placement:
 
 
 @cache
-def kernels_for(device: torch.device) -> Any:
+def kernels_for(device: torch.device, dtype: torch.dtype) -> Any:
     from triton_omni.engines.trial import try_out  # it builds a model, which takes a `Placement`
 
     if os.getenv("TRITON_OMNI_PLAIN") or device.type not in ("cpu", "cuda"):
@@ -74,7 +83,7 @@ def kernels_for(device: torch.device) -> Any:
     name, needs = ("cpu", "g++") if device.type == "cpu" else ("gpu", "gcc and python3-dev")
     try:
         kernels = import_module(f"triton_omni.engines.kernels.{name}")
-        try_out(Placement(device, torch.float32, kernels=kernels))
+        try_out(Placement(device, dtype, kernels=kernels))
     except Exception as error:
         log.warning("fused kernels do not work here, so steps are slower; they need %s: %r", needs, error)
         return None

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from triton_omni.engines.decoder import runners
 from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
@@ -24,8 +25,8 @@ def load(part, folder, place):
 
 def on_gpu(dtype, fused):
     device = torch.device("cuda")
-    assert kernels_for(device)
-    return Placement(device, dtype, kernels=kernels_for(device) if fused else None)
+    assert kernels_for(device, dtype)
+    return Placement(device, dtype, kernels=kernels_for(device, dtype) if fused else None)
 
 
 def trace(step):
@@ -61,7 +62,9 @@ def generate(model, limits, record):
 @pytest.mark.parametrize(
     ("part", "limits"), [("thinker", Limits(4, 300, 900, 512)), ("talker", Limits(2, 40, 96, 512))]
 )
-def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, part, limits):
+def test_a_step_that_was_traced_once_replays_every_later_step(tiny_omni, monkeypatch, part, limits):
+    if part == "thinker":  # as with a real one's vocabulary
+        monkeypatch.setattr(runners, "_LARGE_VOCABULARY", 0)
     model = load(part, tiny_omni, Placement(torch.device("cpu"), torch.float32))
     eager = generate(model, limits, None)
     assert all(len(tokens) >= 2 * model.draws for tokens in eager)

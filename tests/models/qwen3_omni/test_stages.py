@@ -126,6 +126,16 @@ def test_chunks_start_at_one_frame_and_grow(stages):
     assert sizes == [1920 - 555, *(1920 * n for n in (1, 1, 2, 2, 4, 4, 8, 8, 16, 16, 7))]
 
 
+def test_code2wav_in_bfloat16_sounds_like_float32(tiny_omni, stages):
+    codes = Span("", "codes", 0, 20, to_array(torch.arange(320).view(20, 16) % 128))
+    rounded, exact = (
+        torch.cat([to_tensor(each.samples) for each in sound.feed(codes, InputEnd("")).run().made(Audio)])
+        for stage in (code2wav.load(StageConfig(str(tiny_omni), dtype="bfloat16")), stages[2])
+        for sound in [Driven(stage, wants=["audio"])]
+    )
+    assert 0 < (rounded - exact).norm() / exact.norm() < 0.05
+
+
 def test_a_reply_that_raises_in_a_batch_of_chunks_fails_alone(stages, monkeypatch):
     def start(code):
         codes = torch.full((4, 16), code)

@@ -18,7 +18,9 @@ from triton_omni.engines.linear import Linear, windows
 from triton_omni.engines.placement import Placement
 from triton_omni.engines.weights import Weights
 
-_MOST_UNFOLDED = 256  # rows; for more, a GPU leaves a convolution to cuDNN, which copies no windows
+# Rows. For more, a convolution is left to cuDNN or oneDNN, which copy no windows. The latter lays out the
+# weights anew in each call.
+_MOST_UNFOLDED = {"cuda": 256, "cpu": 2048}
 
 
 class Past(NamedTuple):
@@ -46,7 +48,7 @@ class _Input:
     """A layer's input: through its snake, if it has one, and after the last `reach` of the chunk before."""
 
     def __init__(self, snake: Weights | None, tail: _Tail | None, place: Placement) -> None:
-        self._tail, self._kernels, self._snake = tail, place.kernels, None
+        self._tail, self._fused, self._snake = tail, place.snake, None
         if snake:
             alpha, beta = (snake[name].float().exp() for name in ("alpha", "beta"))
             self._snake = place.put(alpha), place.put(1 / (beta + 1e-9))
@@ -55,8 +57,8 @@ class _Input:
         """A first chunk comes after silence if it is `padded`. `bias` is one that `x` still lacks."""
         tail = self._tail(past) if self._tail else None
         before = tail if padded or not past.fresh else None
-        if self._snake and self._kernels:
-            x = self._kernels.snake(x, bias, *self._snake, before)
+        if self._snake and self._fused:
+            x = self._fused(x, bias, *self._snake, before)
         else:
             if self._snake:
                 x = x if bias is None else x + bias
@@ -78,17 +80,18 @@ class _Convolution:
         matrix = kernel.transpose(1, 2).contiguous()
         matrix = matrix if place.in_panels else place.put(matrix)
         self._linear, self._bias = Linear(matrix.flatten(1), bias, place), place.put(bias)
-        # The same memory, as cuDNN's channels-last kernel [out, in, 1, size].
-        self._kernel = matrix[:, None].permute(0, 3, 1, 2) if place.device.type == "cuda" and reach else None
+        self._kernel = None  # channels-last [out, in, 1, size], which on a GPU is the same memory
+        if reach and not place.in_panels and place.device.type in _MOST_UNFOLDED:
+            self._kernel = matrix[:, None].permute(0, 3, 1, 2)
 
     def __call__(self, x: Tensor, past: Past) -> Tensor:
         x, bias = self.unbiased(x, past)
         return x if bias is None else x.add_(bias)
 
     def unbiased(self, x: Tensor, past: Past, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Takes and gives a signal with the bias that it lacks, which cuDNN adds in a pass of its own."""
+        """Takes and gives a signal with the bias that it lacks, which would take a pass of its own."""
         rows, x = x.shape[0] * x.shape[1], self._input(x, past, bias=bias)
-        if self._kernel is not None and rows > _MOST_UNFOLDED:
+        if self._kernel is not None and rows > _MOST_UNFOLDED[x.device.type]:
             y = functional.conv2d(x[:, None].permute(0, 3, 1, 2), self._kernel, dilation=(1, self._dilation))
             return y[:, :, 0].transpose(1, 2), self._bias
         return self._linear.convolve(x, self._size, self._dilation), None

@@ -31,7 +31,7 @@ _pack, _product, _convolve = (
     _function("convolve", 4, 5),
 )
 _route, _experts = _function("route", 3, 5), _function("experts", 7, 3, 1)
-_attend, _sample, _snake = _function("attend", 8, 8, 1), _function("sample", 6, 3), _function("snake", 6, 6)
+_attend, _sample, _snake = _function("attend", 8, 8, 1), _function("sample", 6, 3), _function("snake", 6, 7)
 
 
 def _at(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
@@ -133,13 +133,17 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, un
 
 
 def snake(x: Tensor, bias: Tensor | None, frequency: Tensor, gain: Tensor, tail: Tensor | None) -> Tensor:
-    """x [batch, time, channels], to which `bias` is added first; tail [batch, before, channels]."""
+    """x [batch, time, channels], to which `bias` is added first; tail [batch, before, channels].
+
+    It alone takes bfloat16 too.
+    """
     (batch, length, channels), x = x.shape, x.contiguous()
     start, stride, before = (None, 0, 0) if tail is None else (tail.data_ptr(), tail.stride(0), tail.shape[1])
     out, bias = (
         x.new_empty(batch, before + length, channels),
         torch.zeros_like(gain) if bias is None else bias,
     )
-    given = _at(x), _at(bias), _at(frequency), _at(gain), start, out.data_ptr()
-    _snake(*given, stride, batch, before, length, channels, _threads())
+    dtype = x.dtype if x.dtype is torch.bfloat16 else torch.float32
+    given = *(_at(each, dtype) for each in (x, bias, frequency, gain)), start, out.data_ptr()
+    _snake(*given, dtype.itemsize, stride, batch, before, length, channels, _threads())
     return out
