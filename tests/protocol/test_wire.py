@@ -2,7 +2,7 @@ import msgspec
 import pytest
 import torch
 
-from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.arrays import placed_array, to_array, to_tensor
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import RequestError
 from triton_omni.protocol.messages import Abort, Span, Text
@@ -17,6 +17,18 @@ def test_messages_travel_together_with_their_tensors_in_the_payload():
     assert text == Text("other", "é")
     for span, tensor in zip(received, tensors, strict=True):
         torch.testing.assert_close(to_tensor(span.rows), tensor, rtol=0, atol=0)
+
+
+def test_placed_arrays_travel_apart_and_are_not_copied():
+    tensors = [torch.randn(3, 5).bfloat16(), torch.randn(wire.PACKET_BYTES // 3), torch.randn(2, 4)]
+    arrays = [make(each) for make, each in zip((placed_array, to_array, placed_array), tensors, strict=True)]
+    packets = wire.encode(wire.Answer([Span("job", "rows", 0, each.shape[0], each) for each in arrays]))
+    assert [wire.read_head(each).apart for each in packets] == [True, True, False, False]
+    from_afar = [each._replace(payload=bytes(each.payload)) for each in packets]
+    for arrived, shared in ((packets, [True, False, True]), (from_afar, [False] * 3)):
+        received = [to_tensor(span.rows) for span in wire.decode(arrived, wire.Answer).messages]
+        assert all(map(torch.equal, received, tensors))
+        assert [a.data_ptr() == b.data_ptr() for a, b in zip(received, tensors, strict=True)] == shared
 
 
 @pytest.mark.parametrize(("sent", "expected"), [("wrong", "secret"), ("", "secret"), ("", "")])

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from tests.media import noise, wav
 from tests.servers import becomes_idle, certificate, eventually, metric, operator, run, serve, stubs
 from triton_omni.pipeline.file import PRESETS
 from triton_omni.triton.server import Address
@@ -27,7 +28,8 @@ class Cluster:
         self.file, self.key = certificate(folder)
         self.files = {"root_certificates": self.file, "private_key": self.key, "certificate_chain": self.file}
         tls = json.dumps({name: f"./{file.name}" for name, file in self.files.items()})
-        (folder / "pipeline.yaml").write_text(f"remote_tls: {tls}\n{PRESETS['qwen3-omni'].read_text()}")
+        preset = PRESETS["qwen3-omni"].read_text()
+        (folder / "pipeline.yaml").write_text(f"spans: device\nremote_tls: {tls}\n{preset}")
 
     def start(self, name, stages, *more):
         (folder := self.folder / name).mkdir()
@@ -71,6 +73,13 @@ def check(client, expected, seed):
     reply = client.generate("Hi", seed=seed, **SPOKEN)
     assert reply.text == expected[seed].text
     np.testing.assert_allclose(reply.audio.samples, expected[seed].audio.samples, atol=1e-4)
+
+
+def test_states_that_stay_on_their_device_also_reach_another_machine(client, omni_server):
+    asked = {"audio": wav(noise(1)), "seed": 0, **SPOKEN}
+    with OmniClient(omni_server.url) as single:
+        expected = single.generate("Hi", **asked).audio.samples
+    np.testing.assert_allclose(client.generate("Hi", **asked).audio.samples, expected, atol=1e-4)
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def compare(bench: Bench, reference: Reference) -> Iterator[Finding]:
     expected: list[tuple[Tensor, Tensor, Tensor]] = []
     table = reference.model.thinker.get_input_embeddings().weight
     for dtype in bench.dtypes:
-        config = bench.stage(reference.folder, dtype=dtype, max_batch_size=4, max_model_len=1024)
+        spans = "device" if dtype == "float32" else "host"
+        config = bench.stage(reference.folder, dtype=dtype, spans=spans, max_batch_size=4, max_model_len=1024)
         taken = bench.release()
         with Line(loaders(config, *reference.kinds), bench.device) as line:
             requests = _ask(line, reference)

@@ -1,9 +1,12 @@
 """Between torch's tensors and the protocol's arrays."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from triton_omni.protocol.messages import Array
+from triton_omni.protocol.messages import Array, Placed
 
 
 def to_array(tensor: Tensor) -> Array:
@@ -13,12 +16,32 @@ def to_array(tensor: Tensor) -> Array:
     return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
 
 
+def placed_array(tensor: Tensor) -> Array:
+    """It stays on its device, and must not be written to again."""
+    if not tensor.numel():
+        return to_array(tensor)
+    return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), _placed(tensor.flatten()))
+
+
+def copied(placed: Placed, device: str) -> Placed:
+    return _placed(from_dlpack(placed.export()).to(device, copy=True))
+
+
+def _placed(flat: Tensor) -> Placed:
+    if flat.is_cuda:  # Triton reads and frees memory on streams of its own
+        torch.cuda.current_stream(flat.device).synchronize()
+    data = flat.view(torch.uint8)
+    return Placed(len(data), partial(to_dlpack, data), lambda: data.cpu().numpy().tobytes())
+
+
 def file_array(file: bytes) -> Array:
     return Array("uint8", (len(file),), file)
 
 
 def to_tensor(array: Array) -> Tensor:
     dtype = getattr(torch, array.dtype)
+    if array.placed:
+        return from_dlpack(array.placed.export()).view(dtype).view(array.shape)
     if not len(array.data):
         return torch.empty(array.shape, dtype=dtype)
     # A copy, so that a few rows do not keep a whole payload alive.

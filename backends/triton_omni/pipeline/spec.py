@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from triton_omni.protocol.kinds import InputLimits, Scheduling, StageConfig
+from triton_omni.protocol.kinds import InputLimits, Scheduling, Spans, StageConfig
 from triton_omni.protocol.messages import Struct
 from triton_omni.protocol.params import Count
 
@@ -85,6 +85,7 @@ class Pipeline(Struct, frozen=True):
     handlers: dict[str, str] = msgspec.field(default_factory=dict)  # by modality
     remote_tls: Tls | None = None
     scheduling: Scheduling = "deadline"
+    spans: Spans = "host"
 
     def replicas(self) -> Iterator[Replica]:
         for name, stage in self.stages.items():
@@ -113,6 +114,7 @@ class Pipeline(Struct, frozen=True):
             spec.engine,
             spec.engine_args,
             self.scheduling,
+            self.spans,
         )
 
     def changed(self, stage: str, **changes: Any) -> "Pipeline":

@@ -12,6 +12,7 @@ from triton_omni.protocol.messages import Struct
 from triton_omni.protocol.params import Count, NoParams
 
 Scheduling = Literal["deadline", "fcfs"]
+Spans = Literal["host", "device"]
 
 
 class InputLimits(Struct, frozen=True):
@@ -42,6 +43,7 @@ class StageConfig:
     engine: str = "auto"
     engine_args: dict[str, Any] = field(default_factory=dict)  # vLLM's
     scheduling: Scheduling = "deadline"
+    spans: Spans = "host"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ A job is one request's work in one stage. `Start` opens it, data flows in and ou
 `Finished` or `Failed` closes it. A message for a job that is closed is dropped.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -16,15 +18,31 @@ FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 MODALITIES = ("text", "audio", "transcript", "image", "video", "latents")
 
 
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """Bytes that are passed on where they lie, which may be on a GPU."""
+
+    size: int
+    export: Callable[[], object]  # as a DLPack capsule
+    read: Callable[[], bytes]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        return self.read()
+
+
 class Array:
     """A tensor's bytes, which travel in the payload. Not numpy's, because numpy has no bfloat16."""
 
-    __slots__ = ("data", "dtype", "shape")
+    __slots__ = ("data", "dtype", "placed", "shape")
 
-    def __init__(self, dtype: str, shape: tuple[int, ...], data: bytes | memoryview) -> None:
+    def __init__(self, dtype: str, shape: tuple[int, ...], data: bytes | memoryview | Placed) -> None:
         self.dtype = dtype
         self.shape = shape
-        self.data = data
+        self.data = b"" if isinstance(data, Placed) else data
+        self.placed = data if isinstance(data, Placed) else None  # only a span's rows may be
 
 
 class Struct(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):

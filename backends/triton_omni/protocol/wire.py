@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from triton_omni.protocol.errors import RequestError, Status, invalid
-from triton_omni.protocol.messages import Array, FromStage, Identity, Message, Report, Struct, ToStage
+from triton_omni.protocol.messages import Array, FromStage, Identity, Message, Placed, Report, Struct, ToStage
 
 VERSION = 2
 HEARTBEAT_SECONDS = 1.0
@@ -27,7 +27,7 @@ M = TypeVar("M", bound=Message)
 
 class Packet(NamedTuple):
     message: bytes
-    payload: bytes
+    payload: bytes | Placed
 
 
 class Call(Struct, frozen=True):
@@ -40,6 +40,7 @@ class Call(Struct, frozen=True):
     remote: bool = False  # the caller is in another Triton
     report: bool = False  # asks for one
     more: bool = False  # the payload is only a leading part of the next call's
+    apart: bool = False  # that part is one array, which may be left where it lies
 
 
 class Answer(Struct, frozen=True):
@@ -47,6 +48,7 @@ class Answer(Struct, frozen=True):
     report: Report | None = None
     identity: Identity | None = None  # for `hello`
     more: bool = False
+    apart: bool = False
 
 
 class Head(msgspec.Struct):
@@ -58,6 +60,7 @@ class Head(msgspec.Struct):
     hello: bool = False
     listen: bool = False
     more: bool = False
+    apart: bool = False
 
 
 class Backlog(Generic[M]):
@@ -88,7 +91,7 @@ def size_of(value: object) -> int:
     if isinstance(value, str):
         return len(value)
     if isinstance(value, Array):
-        return len(value.data)
+        return len(value.placed or value.data)
     if isinstance(value, Struct):
         value = msgspec.structs.astuple(value)
     return sum(map(size_of, value)) if isinstance(value, tuple) else 8
@@ -97,23 +100,27 @@ def size_of(value: object) -> int:
 def encode(value: Call | Answer) -> list[Packet]:
     arrays: list[bytes | memoryview] = []
     places: dict[Array, tuple[int, int]] = {}  # a request's choices share its files
+    apart: list[Placed] = []
     size = 0
 
-    def place(array: Array) -> tuple[str, tuple[int, ...], int, int]:
+    def place(array: Array) -> tuple[object, ...]:
         nonlocal size
+        if array.placed:
+            apart.append(array.placed)
+            return array.dtype, array.shape, len(apart) - 1
         if array not in places:
             arrays.append(array.data)
             start, size = size, size + memoryview(array.data).nbytes
             places[array] = start, size
         return array.dtype, array.shape, *places[array]
 
+    def leading(is_apart: bool) -> bytes:
+        return msgspec.msgpack.encode(msgspec.structs.replace(value, messages=(), more=True, apart=is_apart))
+
     message, payload = msgspec.msgpack.encode(value, enc_hook=place), b"".join(arrays)
-    if size <= PACKET_BYTES:
-        return [Packet(message, payload)]
-    leading = msgspec.msgpack.encode(msgspec.structs.replace(value, messages=(), more=True))
-    return [
-        Packet(leading if at + PACKET_BYTES < size else message, payload[at : at + PACKET_BYTES])
-        for at in range(0, size, PACKET_BYTES)
+    return [Packet(leading(True), each) for each in apart] + [
+        Packet(leading(False) if at + PACKET_BYTES < size else message, payload[at : at + PACKET_BYTES])
+        for at in range(0, size or 1, PACKET_BYTES)
     ]
 
 
@@ -140,10 +147,14 @@ V = TypeVar("V", Call, Answer)
 
 
 def decode(packets: Sequence[Packet], shape: type[V]) -> V:
-    payload = memoryview(b"".join(packet.payload for packet in packets))
+    apart = [packet.payload for packet in packets[:-1] if read_head(packet).apart]
+    payload = memoryview(b"".join(bytes(packet.payload) for packet in packets[len(apart) :]))
 
     def find(_: type, place: Any) -> Array:
-        dtype, dimensions, start, end = place
+        dtype, dimensions, *where = place
+        if len(where) == 1 and 0 <= where[0] < len(apart):
+            return Array(dtype, tuple(dimensions), apart[where[0]])
+        start, end = where
         if not 0 <= start <= end <= len(payload):
             raise ValueError("an array lies outside the payload")
         return Array(dtype, tuple(dimensions), payload[start:end])

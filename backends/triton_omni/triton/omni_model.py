@@ -81,11 +81,13 @@ class OmniModel:
         # Triton makes its threads for BLS just after `initialize` returns, and crashes on a call before that.
         if not self._loaded.wait(_LOADING_SECONDS):
             self._loaded.set()
+        # Without a preference, each output stays where the stage made it.
+        on_host = {"preferred_memory": pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)}
         request = pb_utils.InferenceRequest(
             model_name=model,
             inputs=to_tensors(CALL, packet),
             requested_output_names=list(ANSWER),
-            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+            **(on_host if self._pipeline.spans == "host" else {}),
         )
         response = request.exec()
         if response.has_error():

@@ -30,7 +30,7 @@ class Remote:
         for name, data in zip(CALL, packet, strict=True):
             if data:
                 request.inputs.add(name=name, datatype="UINT8", shape=[len(data)])
-                request.raw_input_contents.append(data)
+                request.raw_input_contents.append(bytes(data))
         self._stub = stub = self._stub or self._connect()
         try:
             response = stub.ModelInfer(request, timeout=SILENCE_SECONDS + 2)

@@ -7,6 +7,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_omni.engines.arrays import copied
 from triton_omni.engines.host import Host
 from triton_omni.pipeline.checks import check_spread
 from triton_omni.pipeline.identity import identity_of
@@ -14,6 +15,7 @@ from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError
 from triton_omni.protocol.kinds import Catalog
+from triton_omni.protocol.messages import Placed
 from triton_omni.protocol.wire import Packet
 from triton_omni.triton.metrics import StageMetrics
 from triton_omni.triton.stub import FINAL, error_response, native_path, to_packet, to_tensors
@@ -37,12 +39,16 @@ class StageModel:
         restarts = self._watch.restarts(self._name) if self._watch else 0
         self._metrics = StageMetrics(pipeline.name, stage, self._name, restarts)
         identity, patience = identity_of(pipeline, stage), pipeline.limits.max_step_seconds
+        self._device = config.device
         self._host = Host(load, config.device, stage_token(), identity, patience, self._beat)
 
     def accept(self, request: Any) -> None:
         sender = request.get_response_sender()
         try:
-            self._host.call(to_packet(CALL, request.inputs()), partial(_answer, sender))
+            message, payload = to_packet(CALL, request.inputs())
+            if isinstance(payload, Placed):
+                payload = copied(payload, self._device)
+            self._host.call(Packet(message, payload), partial(_answer, sender))
         except RequestError as error:
             sender.send(error_response(error), FINAL)
 

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from triton_omni.protocol.errors import RequestError, SetupError, Status
-from triton_omni.protocol.wire import Packet
+from triton_omni.protocol.messages import Placed
+from triton_omni.protocol.wire import Packet, read_head
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -29,21 +31,29 @@ def native_path(path: str) -> str:
 
 def to_tensors(names: tuple[str, str], packet: Packet) -> list[Any]:
     return [
-        pb_utils.Tensor(name, np.frombuffer(data, np.uint8))
+        pb_utils.Tensor.from_dlpack(name, data.export())
+        if isinstance(data, Placed)
+        else pb_utils.Tensor(name, np.frombuffer(data, np.uint8))
         for name, data in zip(names, packet, strict=True)
         if data
     ]
 
 
 def to_packet(names: tuple[str, str], tensors: Iterable[Any]) -> Packet:
-    found = {tensor.name(): _bytes(tensor) for tensor in tensors}
-    return Packet(*(found.get(name, b"") for name in names))
+    """A placed payload is Triton's own. That of a request lasts only until the request is answered."""
+    found = {tensor.name(): tensor for tensor in tensors}
+    packet = Packet(_bytes(found[names[0]]) if names[0] in found else b"", b"")
+    if (payload := found.get(names[1])) is None:
+        return packet
+    if read_head(packet).apart:
+        return Packet(packet.message, Placed(payload.shape()[0], payload.to_dlpack, partial(_bytes, payload)))
+    return Packet(packet.message, _bytes(payload))
 
 
 def _bytes(tensor: Any) -> bytes:
     if tensor.is_cpu():
         return tensor.as_numpy().tobytes()
-    from torch.utils.dlpack import from_dlpack  # only a stage on a GPU is handed such a tensor
+    from torch.utils.dlpack import from_dlpack  # `omni` needs it only to send a span to another machine
 
     return from_dlpack(tensor.to_dlpack()).cpu().numpy().tobytes()
 

@@ -42,7 +42,7 @@ class Generation:
 class Advance(NamedTuple):
     generation: Generation
     start: int = 0  # the first row of `states`
-    states: Tensor | None = None  # [rows, hidden] on the CPU. They may overlap earlier ones, and leave no gap
+    states: Tensor | None = None  # [rows, hidden]. They may overlap earlier ones, and leave no gap
     token: int | None = None  # comes no earlier than the states of all rows before it
     stopped: bool = False  # by a stop token, which is not given
     error: Exception | None = None

@@ -92,7 +92,7 @@ class NativeEngine:
             if sequence.error:
                 advances.append(Advance(sequence.generation, error=sequence.error))
                 continue
-            states = tapped.cpu() if start < sequence.generation.tapped else None
+            states = tapped if start < sequence.generation.tapped else None
             stopped = not prefill and not tokens
             advances.append(
                 Advance(sequence.generation, start, states, tokens[0] if tokens else None, stopped)

@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from triton_omni.engines.arrays import to_array
+from triton_omni.engines.arrays import placed_array, to_array
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.prefix import PAGE, Chain, pages_for
 from triton_omni.engines.stage import Job
@@ -36,6 +36,7 @@ class Writer:
     defaults: Sampling
     context: int
     states: StateCache
+    device: str | None = None  # where a prompt's states stay on their way out, if not in host memory
 
 
 class Reply:
@@ -78,7 +79,9 @@ class Reply:
         if whole:
             tapped = length + extra * max(self._max_tokens, len(given))
         chain = Chain(prompt.keys() + given)
-        self._states = States(writer.states, chain, tapped, None if whole else self._media)
+        self._states = States(
+            writer.states, chain, tapped, None if whole else self._media, writer.device or "cpu"
+        )
         self.generation = None
         if not self._dictated or self._states.end < tapped:
             count = 1 if self._dictated else max(1, self._max_tokens - len(given) + extra)
@@ -208,7 +211,9 @@ class Reply:
         """From where the sequence left off, if someone reads it."""
         if name in self._wants and (start := self._sent.get(name, 0)) is not None:
             if end > start or final:
-                self.job.emit(Span(self.job.id, name, start, end, to_array(rows(start, end)), final))
+                stays = self._writer.device and name in ("prompt.media", "prompt.hidden")
+                array = (placed_array if stays else to_array)(rows(start, end))
+                self.job.emit(Span(self.job.id, name, start, end, array, final))
             self._sent[name] = None if final else end
 
 

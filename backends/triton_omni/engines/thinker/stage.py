@@ -16,6 +16,7 @@ from triton_omni.engines.thinker.prompter import Opened, Prompter
 from triton_omni.engines.thinker.reply import Reply, Writer
 from triton_omni.engines.thinker.states import StateCache
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.protocol.kinds import Spans
 from triton_omni.protocol.messages import Data, FinishReason, Heard, InputEnd, StageInfo, Transcript
 from triton_omni.protocol.params import ThinkerParams
 
@@ -47,14 +48,16 @@ class Thinker:
         tokenizer: ChatTokenizer,
         senses: "Senses | None" = None,
         markers: tuple[int, ...] = (),
+        spans: Spans = "host",
     ) -> None:
         self._engine, self._prompter = engine, Prompter(tokenizer, engine, senses)
         table, defaults = (
             body_of(source.weights)["embed_tokens.weight"],
             generation_defaults(source.folder)[0],
         )
+        device = engine.device if spans == "device" else None
         self._writer = Writer(
-            tokenizer.decode, table, [*markers], defaults, engine.max_model_len, StateCache()
+            tokenizer.decode, table, [*markers], defaults, engine.max_model_len, StateCache(), device
         )
         tokenizer.encode([{"role": "user", "content": "Hello"}], {})  # compiles the template
         self._jobs: dict[str, _Work] = {}

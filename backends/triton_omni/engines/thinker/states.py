@@ -22,7 +22,7 @@ class StateCache:
 
     def put(self, name: bytes, rows: Tensor) -> None:
         if name not in self._pages:
-            self._pages[name] = rows.clone()
+            self._pages[name] = rows.to("cpu", copy=True)
         self._pages.move_to_end(name)
         while len(self._pages) * rows.nbytes > _CACHE_BYTES:
             self._pages.popitem(last=False)
@@ -31,9 +31,12 @@ class StateCache:
 class States:
     """Has every needed row before `end`."""
 
-    def __init__(self, cache: StateCache, chain: Chain, rows: int, needed: Tensor | None) -> None:
+    def __init__(
+        self, cache: StateCache, chain: Chain, rows: int, needed: Tensor | None, device: str
+    ) -> None:
         """`needed` lists rows. Without it, all are."""
         self._cache, self._chain, self._size = cache, chain, rows
+        self._device = device
         self._rows: Tensor | None = None
         self._skipped: set[int] = set()  # pages
         self.end = 0
@@ -51,7 +54,7 @@ class States:
         if start > self.end:
             raise RuntimeError(f"the engine's states leave a gap from row {self.end} to {start}")
         if self._rows is None:
-            self._rows = rows.new_empty(self._size, rows.shape[1])
+            self._rows = rows.new_empty(self._size, rows.shape[1], device=self._device)
         rows = rows[self.end - start : self._size - start]
         self._rows[self.end : self.end + len(rows)] = rows
         self.end += len(rows)

@@ -46,7 +46,8 @@ class TalkerModel:
 
     def prompt(self, ids: Tensor, embedded: Tensor, hidden: Tensor, speaker: Tensor) -> Tensor:
         """The thinker's prompt, the speaker's projected row, and a row that still lacks its text."""
-        rows = self.project(hidden + embedded.masked_fill(torch.isin(ids, self._media)[:, None], 0))
+        embedded = embedded.masked_fill(torch.isin(ids, self._media)[:, None], 0)
+        rows = self.project(hidden + embedded.to(hidden.device))
         return torch.cat(
             [rows, torch.stack([speaker + self._embeddings[self._pad], self._embeddings[self._bos]])]
         )

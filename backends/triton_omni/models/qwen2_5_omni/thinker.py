@@ -43,6 +43,5 @@ def build(stage: StageConfig, folder: Path, config: Any, weights: Weights) -> Th
         interleave=int(own.position_id_per_seconds * own.seconds_per_chunk),
         markers_take_positions=False,
     )
-    return Thinker(
-        source, engine, tokenizer, Senses(folder, layout, stage, engine.max_model_len), markers(config)
-    )
+    senses = Senses(folder, layout, stage, engine.max_model_len)
+    return Thinker(source, engine, tokenizer, senses, markers(config), stage.spans)

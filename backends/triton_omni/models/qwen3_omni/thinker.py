@@ -45,6 +45,5 @@ def build(stage: StageConfig, folder: Path, config: Any, weights: Weights) -> Th
     layout = Layout(own, audio_tokens, audio_padding=0, interleave=1, markers_take_positions=True)
     # The talker needs these three rows, and would otherwise download a shard of the thinker for them.
     markers = (config.tts_bos_token_id, config.tts_eos_token_id, config.tts_pad_token_id)
-    return Thinker(
-        source, engine, ChatTokenizer(folder), Senses(folder, layout, stage, engine.max_model_len), markers
-    )
+    senses = Senses(folder, layout, stage, engine.max_model_len)
+    return Thinker(source, engine, ChatTokenizer(folder), senses, markers, stage.spans)
