@@ -1,5 +1,6 @@
 """The lines of the table."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Row(NamedTuple):
 
     @property
     def missed(self) -> bool:
-        return self.target is not None and self.ratio < self.target
+        return self.target is not None and not self.ratio >= self.target
 
     def __str__(self) -> str:
         target = "" if self.target is None else f"{self.target:.2g}" + ", **missed**" * self.missed
@@ -27,7 +28,9 @@ def sooner(work: str, against: str, theirs: float, ours: float, target: float | 
 
 
 def more(work: str, against: str, theirs: float, ours: float, target: float | None) -> Row:
-    return Row(work, against, f"{theirs:.4g}", f"{ours:.4g}", ours / theirs, target)
+    return Row(
+        work, against, f"{theirs:.4g}", f"{ours:.4g}", ours / theirs if theirs else math.inf * ours, target
+    )
 
 
 def show(rows: Iterable[Row]) -> int:

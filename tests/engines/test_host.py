@@ -6,14 +6,25 @@ import time
 from queue import SimpleQueue
 
 import pytest
+import torch
 
 from tests.servers import eventually
-from triton_omni.engines.arrays import file_array
+from triton_omni.engines.arrays import file_array, placed_array
 from triton_omni.engines.host import Host
 from triton_omni.orchestrator.link import Link
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import RequestError, unavailable
-from triton_omni.protocol.messages import Abort, Failed, Identity, Image, Media, Operate, StageInfo, Start
+from triton_omni.protocol.messages import (
+    Abort,
+    Failed,
+    Identity,
+    Image,
+    Media,
+    Operate,
+    Span,
+    StageInfo,
+    Start,
+)
 
 
 class Echo:
@@ -38,6 +49,9 @@ class Echo:
             match job.start.params["then"]:
                 case "flood":
                     job.emit(Image(job.id, file_array(bytes(2**20)), 0, 0))
+                case "place":
+                    job.emit(Span(job.id, "rows", 0, 1, placed_array(torch.ones(1, 4))))
+                    job.finish("stop")
                 case "hang":
                     self.gate.wait(30)
                 case "spin":
@@ -99,6 +113,21 @@ def test_a_large_file_travels_both_ways_in_small_packets(pair):
     pair.start("large", "stop", file := os.urandom(5 * wire.PACKET_BYTES + 1))
     assert (pair.next().file.data == file, pair.next().reason) == (True, "stop")
     assert max(pair.sizes) == wire.PACKET_BYTES
+
+
+def test_a_span_whose_copy_failed_is_not_delivered(pair, monkeypatch):
+    def call(packet, respond):
+        def badly(answer):
+            respond(answer)
+            if wire.read_head(answer).apart:
+                raise ConnectionError
+
+        whole(packet, badly)
+
+    whole = pair.host.call
+    monkeypatch.setattr(pair.host, "call", call)
+    pair.start("span", "place")
+    assert pair.next().status == 503
 
 
 def test_when_the_wire_is_cut_both_ends_hold_little_give_up_and_meet_again(pair):

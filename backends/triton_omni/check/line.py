@@ -51,7 +51,7 @@ class Request:
 
     def rows(self, sequence: str) -> Tensor:
         return torch.cat(
-            [to_tensor(s.rows) for s in self.all(Span) if s.sequence == sequence and s.end > s.start]
+            [to_tensor(s.rows).cpu() for s in self.all(Span) if s.sequence == sequence and s.end > s.start]
         )
 
     @property

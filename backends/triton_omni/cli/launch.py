@@ -19,7 +19,7 @@ from triton_omni.pipeline.repository import write_repository
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.log import Log
-from triton_omni.triton.server import Address, Server, check_certificate
+from triton_omni.triton.server import Address, Server, check_certificate, pool_flags
 
 
 @contextmanager
@@ -51,7 +51,8 @@ def launched(
             pipeline, repository, catalog(), args.tiny, has_orchestrator(args, pipeline)
         )
         log = _open_log(log_file)
-        server, patient, well = Server(binary, Path(folder), models, address, log), False, False
+        server = Server(binary, Path(folder), models, address, log, pool_flags(pipeline))
+        patient = well = False
         try:
             _show_loading(server, models, "GPU" if gpus else "CPU")
             patient = True

@@ -1,5 +1,6 @@
 """Between torch's tensors and the protocol's arrays."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -24,7 +25,17 @@ def placed_array(tensor: Tensor) -> Array:
 
 
 def copied(placed: Placed, device: str) -> Placed:
-    return _placed(from_dlpack(placed.export()).to(device, copy=True))
+    """On the host if that device is full."""
+    given = from_dlpack(placed.export())
+    try:
+        return _placed(given.to(device, copy=True))
+    except torch.OutOfMemoryError:
+        return _placed(given.to("cpu", copy=True))
+
+
+def joined(pieces: Sequence[Tensor]) -> Tensor:
+    """On the last one's device."""
+    return torch.cat([each.to(pieces[-1].device) for each in pieces]) if pieces else torch.zeros(0)
 
 
 def _placed(flat: Tensor) -> Placed:

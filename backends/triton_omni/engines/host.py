@@ -7,20 +7,22 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from msgspec.structs import replace
 
+from triton_omni.engines.arrays import copied
 from triton_omni.engines.figures import Figures
 from triton_omni.engines.stage import Stage
 from triton_omni.engines.worker import Worker
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import unavailable
-from triton_omni.protocol.messages import Abort, Closing, FromStage, Identity, Opening
+from triton_omni.protocol.messages import Abort, Closing, FromStage, Identity, Opening, Placed
 from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
 
 _TICK_SECONDS = 0.25
 _MOST_WAITING = 2**26  # bytes for one caller. Past them, the stage makes no more
 
-Respond = Callable[[Packet], None]
+Respond = Callable[[Packet], None]  # raises `ConnectionError` if what arrived cannot be trusted
 
 (_NOTHING,) = wire.encode(Answer())
 
@@ -49,7 +51,7 @@ class Host:
         max_step_seconds: float,
         beat: Callable[["Host"], None] = lambda _: None,
     ) -> None:
-        self.draining = False
+        self.draining, self._device = False, device
         self._token, self._identity, self._beat = token, identity, beat
         self._changed = threading.Condition()
         self._callers: dict[str, _Caller] = {}
@@ -102,6 +104,8 @@ class Host:
         return caller
 
     def _take(self, head: wire.Head, caller: _Caller, packet: Packet) -> Packet:
+        if isinstance(packet.payload, Placed):  # it is the transport's, and goes with the answer
+            packet = Packet(packet.message, copied(packet.payload, self._device))
         caller.arriving.append(packet)
         if head.more:
             return _NOTHING
@@ -130,6 +134,8 @@ class Host:
                 )
 
     def _send_all(self) -> None:
+        if self._device.startswith("cuda"):  # or Triton's copy of a span would open a context on GPU 0
+            torch.cuda.set_device(self._device)
         next_tick = 0.0
         while not self._closed:
             if (now := time.monotonic()) >= next_tick:
@@ -137,16 +143,19 @@ class Host:
                 next_tick = now + _TICK_SECONDS
             with self._changed:
                 due = [
-                    (caller, *self._next_for(caller))
-                    for caller in self._callers.values()
+                    (name, caller, *self._next_for(caller))
+                    for name, caller in self._callers.items()
                     if caller.listener and (caller.waiting or caller.leaving or now >= caller.heartbeat_at)
                 ]
                 if not due and not self._closed:
                     self._changed.wait(next_tick - time.monotonic())
-            for caller, respond, messages in due:
+            for name, caller, respond, messages in due:
                 if not caller.leaving:
                     caller.leaving.extend(wire.encode(Answer(messages)))
-                respond(caller.leaving.popleft())
+                try:
+                    respond(caller.leaving.popleft())
+                except ConnectionError:
+                    self._forget(name)
 
     def _next_for(self, caller: _Caller) -> tuple[Respond, list[FromStage]]:
         assert caller.listener

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.arrays import joined, to_array, to_tensor
 from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
@@ -122,10 +122,7 @@ class Talker(ABC):
             job.finish("stop")  # there is nothing to say
             return
         if order.speech is None and all(rows.complete for rows in order.prompt.values()):
-            whole = {
-                name: torch.cat(rows.take(rows.end) or [torch.zeros(0)])
-                for name, rows in order.prompt.items()
-            }
+            whole = {name: joined(rows.take(rows.end)) for name, rows in order.prompt.items()}
             order.speech = _Speech(order, self.open(whole, order.voice), self.defaults)
             self._decoder.add(order.speech)
             job.queue()

@@ -50,7 +50,7 @@ def try_out(place: Placement) -> None:
     """Raises if a kernel does not compile, or is wrong."""
     for ours, expected in zip(results(place), results(replace(place, kernels=None)), strict=True):
         error = float((ours.double() - expected.double()).norm() / expected.double().norm())
-        if not error <= MOST_ERROR[place.dtype.itemsize]:
+        if not error <= MOST_ERROR.get(ours.itemsize, 0):  # tokens must be equal
             raise ArithmeticError(f"a result differs from plain torch's by {error:.1%}")
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import threading
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -33,6 +34,8 @@ _LOADING_SECONDS = 3.0  # unless Triton shows sooner that it has loaded this mod
 class OmniModel:
     def __init__(self, pipeline: Pipeline, catalog: Catalog) -> None:
         self._pipeline, self._name, self._token = pipeline, pipeline.name, stage_token()
+        if pipeline.spans == "device" and any(replica.gpus for replica in pipeline.replicas()):
+            import_module("torch")  # now, and not during a call that takes a span to another machine
         self._watch = watch = Watch.of_server()
         keep = watch.keep_remotes if watch else lambda _: None
         self._router = router = Router(pipeline, catalog, operator_token(), self._connect, keep)

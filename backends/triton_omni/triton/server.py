@@ -20,6 +20,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO
 
+from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton import sweeper
 from triton_omni.triton.binary import Binary
@@ -90,10 +91,25 @@ def check_certificate(cert: Path | None, key: Path | None, ca: Path | None = Non
         raise SetupError(f"the --tls files are not a certificate and its key in PEM ({error})") from None
 
 
+def pool_flags(pipeline: Pipeline) -> list[str]:
+    """A span between GPUs takes three buffers from Triton's pool on the thinker's, which has 64 MB."""
+    thinkers = (each for each in pipeline.replicas() if pipeline.stages[each.stage].is_thinker)
+    gpus = {each.gpus[0] for each in thinkers if each.gpus and pipeline.spans == "device"}
+    return [f"--cuda-memory-pool-byte-size={gpu}:{2**29}" for gpu in sorted(gpus)]
+
+
 class Server:
     """It serves `scratch/models`. Once it has stopped, or this process has died, nothing of it is left."""
 
-    def __init__(self, binary: Binary, scratch: Path, models: Sequence[str], address: Address, log: Log):
+    def __init__(
+        self,
+        binary: Binary,
+        scratch: Path,
+        models: Sequence[str],
+        address: Address,
+        log: Log,
+        flags: Sequence[str],
+    ) -> None:
         if (free := shutil.disk_usage(sweeper.SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
             raise SetupError(
                 f"{sweeper.SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
@@ -126,6 +142,7 @@ class Server:
                 )
             ),
             *address.flags,
+            *flags,
         ]
         self._process = subprocess.Popen(
             command,

@@ -7,7 +7,6 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from triton_omni.engines.arrays import copied
 from triton_omni.engines.host import Host
 from triton_omni.pipeline.checks import check_spread
 from triton_omni.pipeline.identity import identity_of
@@ -39,16 +38,12 @@ class StageModel:
         restarts = self._watch.restarts(self._name) if self._watch else 0
         self._metrics = StageMetrics(pipeline.name, stage, self._name, restarts)
         identity, patience = identity_of(pipeline, stage), pipeline.limits.max_step_seconds
-        self._device = config.device
         self._host = Host(load, config.device, stage_token(), identity, patience, self._beat)
 
     def accept(self, request: Any) -> None:
         sender = request.get_response_sender()
         try:
-            message, payload = to_packet(CALL, request.inputs())
-            if isinstance(payload, Placed):
-                payload = copied(payload, self._device)
-            self._host.call(Packet(message, payload), partial(_answer, sender))
+            self._host.call(to_packet(CALL, request.inputs()), partial(_answer, sender))
         except RequestError as error:
             sender.send(error_response(error), FINAL)
 
@@ -66,5 +61,7 @@ class StageModel:
 def _answer(sender: Any, packet: Packet) -> None:
     try:
         sender.send(pb_utils.InferenceResponse(to_tensors(ANSWER, packet)), FINAL)
-    except pb_utils.TritonModelException:  # the orchestrator takes the silence for a fault
+    except pb_utils.TritonModelException as error:  # the orchestrator takes the silence for a fault
         log.exception("could not answer the orchestrator")
+        if isinstance(packet.payload, Placed):  # but Triton sends a GPU's buffer that it could not fill
+            raise ConnectionError from error

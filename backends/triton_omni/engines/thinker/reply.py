@@ -20,6 +20,7 @@ from triton_omni.engines.thinker.engine import Advance, Generation
 from triton_omni.engines.thinker.prompt import Prompt
 from triton_omni.engines.thinker.states import StateCache, States
 from triton_omni.engines.thinker.text import ReplyText
+from triton_omni.protocol.kinds import Spans
 from triton_omni.protocol.messages import FinishReason, Reasoning, Span, Text, ToolCall
 from triton_omni.protocol.params import ThinkerParams
 
@@ -36,7 +37,7 @@ class Writer:
     defaults: Sampling
     context: int
     states: StateCache
-    device: str | None = None  # where a prompt's states stay on their way out, if not in host memory
+    spans: Spans = "host"
 
 
 class Reply:
@@ -79,9 +80,7 @@ class Reply:
         if whole:
             tapped = length + extra * max(self._max_tokens, len(given))
         chain = Chain(prompt.keys() + given)
-        self._states = States(
-            writer.states, chain, tapped, None if whole else self._media, writer.device or "cpu"
-        )
+        self._states = States(writer.states, chain, tapped, None if whole else self._media, writer.spans)
         self.generation = None
         if not self._dictated or self._states.end < tapped:
             count = 1 if self._dictated else max(1, self._max_tokens - len(given) + extra)
@@ -211,7 +210,7 @@ class Reply:
         """From where the sequence left off, if someone reads it."""
         if name in self._wants and (start := self._sent.get(name, 0)) is not None:
             if end > start or final:
-                stays = self._writer.device and name in ("prompt.media", "prompt.hidden")
+                stays = self._writer.spans == "device" and name in ("prompt.media", "prompt.hidden")
                 array = (placed_array if stays else to_array)(rows(start, end))
                 self.job.emit(Span(self.job.id, name, start, end, array, final))
             self._sent[name] = None if final else end

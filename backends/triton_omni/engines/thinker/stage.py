@@ -55,9 +55,8 @@ class Thinker:
             body_of(source.weights)["embed_tokens.weight"],
             generation_defaults(source.folder)[0],
         )
-        device = engine.device if spans == "device" else None
         self._writer = Writer(
-            tokenizer.decode, table, [*markers], defaults, engine.max_model_len, StateCache(), device
+            tokenizer.decode, table, [*markers], defaults, engine.max_model_len, StateCache(), spans
         )
         tokenizer.encode([{"role": "user", "content": "Hello"}], {})  # compiles the template
         self._jobs: dict[str, _Work] = {}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.engines.prefix import PAGE, Chain
+from triton_omni.protocol.kinds import Spans
 
 _CACHE_BYTES = 2**30
 
@@ -32,11 +33,11 @@ class States:
     """Has every needed row before `end`."""
 
     def __init__(
-        self, cache: StateCache, chain: Chain, rows: int, needed: Tensor | None, device: str
+        self, cache: StateCache, chain: Chain, rows: int, needed: Tensor | None, spans: Spans
     ) -> None:
         """`needed` lists rows. Without it, all are."""
         self._cache, self._chain, self._size = cache, chain, rows
-        self._device = device
+        self._spans = spans
         self._rows: Tensor | None = None
         self._skipped: set[int] = set()  # pages
         self.end = 0
@@ -53,8 +54,11 @@ class States:
     def put(self, start: int, rows: Tensor) -> None:
         if start > self.end:
             raise RuntimeError(f"the engine's states leave a gap from row {self.end} to {start}")
+        # Cached rows are on the host, so a request that waits holds nothing on the device.
+        device = rows.device if self._spans == "device" else torch.device("cpu")
         if self._rows is None:
-            self._rows = rows.new_empty(self._size, rows.shape[1], device=self._device)
+            self._rows = rows.new_empty(self._size, rows.shape[1], device=device)
+        self._rows = self._rows.to(device)
         rows = rows[self.end - start : self._size - start]
         self._rows[self.end : self.end + len(rows)] = rows
         self.end += len(rows)
