@@ -22,16 +22,34 @@ void softmax(float* scores, long size, float scale) {
   for (long t = 0; t < size; t++) scores[t] /= total;
 }
 
+const LooseFloats* parts(const float* values) { return reinterpret_cast<const LooseFloats*>(values); }
+
 // With the usual sizes known to the compiler, a head's query and its sums stay in registers.
 template <long DIM>
 void read_head(const float* query, const float* const* keys, long length, long to_value, long size,
                float* __restrict scores, float* __restrict out) {
-  const long dim = DIM ? DIM : size;
-  for (long t = 0; t < length; t++) scores[t] = dot(query, keys[t], dim);
-  softmax(scores, length, 1 / std::sqrt(float(dim)));
-  std::fill_n(out, dim, 0);
-  for (long t = 0; t < length; t++)
-    for (long i = 0; i < dim; i++) out[i] += scores[t] * keys[t][to_value + i];
+  constexpr long PARTS = DIM / 8, AHEAD = 6;  // tokens lie too far apart for the processor to fetch ahead
+  for (long t = 0; t < length; t++) {
+    const float* later = keys[std::min(t + AHEAD, length - 1)];
+    for (long i = 0; i < DIM; i += 16) __builtin_prefetch(later + i), __builtin_prefetch(later + to_value + i, 0, 2);
+    Floats sums = {};
+    for (long i = 0; i < PARTS; i++) sums += parts(query)[i] * parts(keys[t])[i];
+    sums += __builtin_shuffle(sums, Words{4, 5, 6, 7, 0, 1, 2, 3});
+    sums += __builtin_shuffle(sums, Words{2, 3, 0, 1, 6, 7, 4, 5});
+    scores[t] = DIM ? sums[0] + sums[1] : dot(query, keys[t], size);
+  }
+  softmax(scores, length, 1 / std::sqrt(float(size)));
+  if constexpr (DIM > 0) {
+    Floats sums[PARTS] = {};
+    for (long t = 0; t < length; t++)
+#pragma GCC unroll 16
+      for (long i = 0; i < PARTS; i++) sums[i] += scores[t] * parts(keys[t] + to_value)[i];
+    std::memcpy(out, sums, sizeof sums);
+  } else {
+    std::fill_n(out, size, 0);
+    for (long t = 0; t < length; t++)
+      for (long i = 0; i < size; i++) out[i] += scores[t] * keys[t][to_value + i];
+  }
 }
 
 }  // namespace

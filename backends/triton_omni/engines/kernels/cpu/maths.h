@@ -5,6 +5,10 @@
 #include <cstdint>
 #include <cstring>
 
+using Floats = float __attribute__((vector_size(32)));
+using LooseFloats = float __attribute__((vector_size(32), aligned(4)));  // at any float's address
+using Words = uint32_t __attribute__((vector_size(32)));
+
 template <class To, class From>
 inline To bits_as(From value) {
   To result;

@@ -5,16 +5,11 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
-#include "maths.h"
+#include "lanes.h"
 #include "pool.h"
-
-using Floats = float __attribute__((vector_size(32)));
-using Words = uint32_t __attribute__((vector_size(32)));
 
 struct Matrix {
   void* panels;       // [experts, panels, inputs, 16]
@@ -42,45 +37,26 @@ struct Form {
   bool gated = false;
 };
 
-constexpr long BLOCK_ROWS = 72, TILE_ROWS = 6;  // for the second-level cache, and for 16 registers
-
-inline void widen(const float* weights, Floats& first, Floats& second) {
-  std::memcpy(&first, weights, 32), std::memcpy(&second, weights + 8, 32);
-}
-
-inline void widen(const uint16_t* weights, Floats& first, Floats& second) {  // bfloat16, in pairs
-  Words pairs;
-  std::memcpy(&pairs, weights, 32);
-  first = Floats(pairs << 16), second = Floats(pairs & 0xffff0000);
-}
-
-inline void widen(const int8_t* weights, Floats& first, Floats& second) {
-#ifdef __AVX2__
-  first = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(weights)));
-  second = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(weights + 8)));
-#else
-  for (int i = 0; i < 8; i++) first[i] = weights[i], second[i] = weights[8 + i];
-#endif
-}
+constexpr long BLOCK_ROWS = 72;  // for the second-level cache
 
 // Meanwhile it fetches its part of the next panel, `step` bytes for each input.
 template <int ROWS, class Weight>
 void tile(const Row* rows, const Weight* weights, long size, Form form, const char* next, long step, Floats* out) {
-  Floats sums[2 * ROWS] = {};
+  Lanes sums[PIECES * ROWS] = {};
   for (long tap = 0; tap < form.taps; tap++) {
     const float* in[ROWS];
     for (int r = 0; r < ROWS; r++) in[r] = rows[r].in + tap * form.gap;
 #pragma GCC unroll 2
     for (long k = 0; k < size; k++, weights += 16, next += step) {
-      Floats first, second;
-      widen(weights, first, second);
+      Lanes wide[PIECES];
+      widen(weights, wide);
       __builtin_prefetch(next, 0, 2);
-#pragma GCC unroll 6
-      for (int r = 0; r < ROWS; r++) sums[2 * r] += first * in[r][k], sums[2 * r + 1] += second * in[r][k];
+#pragma GCC unroll 12
+      for (int i = 0; i < PIECES * ROWS; i++) sums[i] += wide[i % PIECES] * in[i / PIECES][k];
     }
   }
 #pragma GCC unroll 12
-  for (int i = 0; i < 2 * ROWS; i++) out[i] = sums[i];
+  for (int i = 0; i < PIECES * ROWS; i++) reinterpret_cast<Lanes*>(out)[i] = sums[i];
 }
 
 inline void add(Floats& sums, const float* values, long count) {
@@ -105,18 +81,23 @@ inline void finish(const Matrix& matrix, const Row& row, long panel, bool gated,
   }
 }
 
+template <class Weight, int... ROWS>
+constexpr auto tiles_of(std::integer_sequence<int, ROWS...>) {
+  return std::array{tile<ROWS + 1, Weight>...};
+}
+
 template <class Weight>
 void through_panel(const Matrix& matrix, Block block, long panel, Form form) {
-  constexpr decltype(&tile<1, Weight>) tiles[] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
+  static constexpr auto tiles = tiles_of<Weight>(std::make_integer_sequence<int, TILE_ROWS>());
   long place = (block.expert * matrix.count() + panel) * 16;
   auto weights = static_cast<const Weight*>(matrix.panels) + place * matrix.inputs;
   Floats scales[2];
-  if (sizeof(Weight) == 1) widen(matrix.scales + place, scales[0], scales[1]);
+  if (sizeof(Weight) == 1) std::memcpy(scales, matrix.scales + place, sizeof scales);
   auto next = reinterpret_cast<const char*>(weights + matrix.inputs * 16);
   long passes = (block.count + TILE_ROWS - 1) / TILE_ROWS, step = (16 * sizeof(Weight) + passes - 1) / passes;
   for (long done = 0; passes; passes--, next += step * matrix.inputs) {
     long size = (block.count - done) / passes;
-    Floats sums[2 * TILE_ROWS];
+    alignas(Lanes) Floats sums[2 * TILE_ROWS];
     tiles[size - 1](block.rows + done, weights, matrix.inputs / form.taps, form, next, step, sums);
     for (long i = 0; sizeof(Weight) == 1 && i < 2 * size; i++) sums[i] *= scales[i % 2];
     for (long r = 0; r < size; r++) finish(matrix, block.rows[done++], panel, form.gated, sums + 2 * r);
