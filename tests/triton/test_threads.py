@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from triton_omni.triton.threads import share_cores
+from triton_omni.pipeline.spec import StageSpec
+from triton_omni.triton.threads import limit_spinning, share_cores
 
 
 @pytest.mark.parametrize(("quota", "threads"), [("250000", "3"), ("max", None), ("9900000", None)])
@@ -12,3 +13,13 @@ def test_threads_keep_within_a_containers_quota(tmp_path, monkeypatch, quota, th
     (file := tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
     share_cores(file)
     assert os.environ.get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "spins"),
+    [("piper.talker", None, "3000"), ("z_image.diffusion", None, "30000"), ("z_image.diffusion", "7", "7")],
+)
+def test_spinning_suits_the_stage_unless_the_operator_has_chosen(monkeypatch, kind, given, spins):
+    monkeypatch.setattr(os, "environ", {"GOMP_SPINCOUNT": given} if given else {})
+    limit_spinning(StageSpec(kind))
+    assert os.environ["GOMP_SPINCOUNT"] == spins

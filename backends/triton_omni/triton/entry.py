@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from triton_omni.triton.threads import share_cores
+from triton_omni.triton.threads import limit_spinning, share_cores
 
 __all__ = ["TritonPythonModel"]
 
@@ -71,6 +71,7 @@ def _start(args: dict[str, str]) -> Any:
     stage = json.loads(args["model_config"]).get("parameters", {}).get("stage")
     if stage is None:
         return OmniModel(pipeline, kinds)
+    limit_spinning(pipeline.stages[stage["string_value"]])
     from triton_omni.triton.stage_model import StageModel  # late, so that the orchestrator loads no torch
 
     return StageModel(pipeline, stage["string_value"], kinds, args)
