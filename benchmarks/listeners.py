@@ -19,7 +19,7 @@ from triton_omni.pipeline.file import PRESETS
 from triton_omni_client import AsyncOmniClient, AudioEvent
 
 _LEVELS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28)
-_TURNS = 7  # of each listener
+_TURNS = 5  # of each listener
 
 
 def rows() -> Iterator[Row]:

@@ -12,6 +12,7 @@ import torch
 from transformers import Qwen3OmniMoeConfig
 
 from benchmarks import plain_omni
+from benchmarks.plain import warm_seconds
 from benchmarks.real_size import write_real_size
 from benchmarks.rows import Row, more, sooner
 from benchmarks.running import DEVICE, apart, environment, server
@@ -102,7 +103,7 @@ def stages_alone(folder: Path) -> Stages:
         frame.bytes_read(config, 1) / bench.bandwidth,
         frame.seconds(bench, speaker, config, 1, OMNI_FRAMES),
         frame.seconds(bench, speaker, config, USERS, OMNI_FRAMES),
-        bench.seconds(partial(streamed, vocoder, codes)),
+        warm_seconds(partial(streamed, vocoder, codes)),  # the best of three, as transformers' is
     )
 
 
