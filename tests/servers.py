@@ -7,6 +7,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ from triton_omni.cli.main import main
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.server import Address
 from triton_omni.triton.tokens import operator_token
-from triton_omni_client import OmniClient
+from triton_omni_client import InvalidRequestError, OmniClient
 
 COMMAND = str(Path(sys.executable).with_name("triton-omni"))
 ROOT = Path(__file__).parent.parent
@@ -147,6 +148,17 @@ def active(server, **options):
 
 def becomes_idle(server, seconds=10, **options):
     eventually(lambda: not active(server, **options), seconds)
+
+
+def ended(server, *outcomes):
+    """The requests that ended so, once it is idle. Metrics lag, so it waits until they count a later one."""
+    becomes_idle(server)
+    refused = partial(metric, server, "requests_total", outcome="invalid_request")
+    before = refused()
+    with operator(server) as client, pytest.raises(InvalidRequestError):
+        client.generate("Hi", max_token=1)
+    eventually(lambda: refused() > before)
+    return sum(metric(server, "requests_total", outcome=each) for each in outcomes)
 
 
 def abandoned_regions():

@@ -13,7 +13,7 @@ import requests
 
 from tests.drawing import file_of, photo
 from tests.gateway.web import gateway, openai_at, refusal, user
-from tests.servers import active, becomes_idle, eventually, metric, operator
+from tests.servers import active, becomes_idle, ended, eventually, operator
 
 CHAT = {"model": "omni", "messages": user("Hi"), "max_tokens": 4}
 SPEECH = {"model": "omni", "voice": "alloy", "input": "Hello."}
@@ -140,7 +140,7 @@ def paused(server, *stages):
     ],
 )
 def test_a_client_that_leaves_aborts_its_request(omni_server, omni_web, route, body):
-    aborted, content = metric(omni_server, "requests_total", outcome="abort"), json.dumps(body)
+    aborted, content = ended(omni_server, "abort"), json.dumps(body)
     with paused(omni_server, "talker"):
         with socket.create_connection(("127.0.0.1", urlsplit(omni_web).port)) as connection:
             head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
@@ -148,7 +148,7 @@ def test_a_client_that_leaves_aborts_its_request(omni_server, omni_web, route, b
             eventually(lambda: active(omni_server))
             assert not body.get("stream") or connection.recv(12) == b"HTTP/1.1 200"
         becomes_idle(omni_server)
-    eventually(lambda: metric(omni_server, "requests_total", outcome="abort") == aborted + 1)
+    assert ended(omni_server, "abort") == aborted + 1
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from tests.gateway.browser import button, chromium, configure, file_in, replies, send, stages, watched_page
 from tests.gateway.web import gateway
 from tests.media import film, pictures
-from tests.servers import becomes_idle, metric
+from tests.servers import ended
 from triton_omni_client import OmniClient
 
 # Notes each chunk that is given to the loudspeaker, and each picture that is shown.
@@ -85,8 +85,7 @@ def test_a_spoken_turn_is_heard_and_answered_aloud_without_gaps(page, voice_web,
 
 
 def test_stop_ends_the_speech_and_the_servers_work(page, voice_web, voice_server):
-    left = metric(voice_server, "requests_total", outcome="cancelled")
-    left += metric(voice_server, "requests_total", outcome="abort")
+    left = ended(voice_server, "cancelled", "abort")
     page.goto(voice_web)
     send(page, "This goes on for a very long time. " * 200, "Read aloud")
     page.wait_for_function("() => chunks.length && loudspeaker.state === 'running'")
@@ -95,9 +94,7 @@ def test_stop_ends_the_speech_and_the_servers_work(page, voice_web, voice_server
     expect(replies(page)).to_contain_text("Stopped.")
     page.wait_for_function("() => loudspeaker.state === 'closed'")
     expect(button(page, "Send")).to_be_focused()
-    becomes_idle(voice_server)
-    outcomes = [metric(voice_server, "requests_total", outcome=each) for each in ("cancelled", "abort")]
-    assert sum(outcomes) == left + 1
+    assert ended(voice_server, "cancelled", "abort") == left + 1
 
 
 def test_markup_is_shown_as_text(page, voice_web):

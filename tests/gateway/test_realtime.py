@@ -23,7 +23,7 @@ from tests.gateway.calls import (
 )
 from tests.gateway.web import gateway
 from tests.models.conversations import PHOTO, SPEECH
-from tests.servers import active, becomes_idle, eventually, metric, operator
+from tests.servers import active, becomes_idle, ended, eventually, operator
 from triton_omni_client import OmniClient
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
@@ -106,15 +106,13 @@ def test_text_a_picture_and_a_recording_reach_the_model_in_order(call, sdk):
 
 def test_a_turn_reaches_the_server_before_it_ends_and_is_answered_by_that_request(call, sdk, omni_server):
     call.add(user("Hello."))
-    becomes_idle(omni_server)
-    before = metric(omni_server, "requests_total")
+    outcomes = "length", "abort", "cancelled"  # a request that only fills the cache ends with "stop"
+    before = ended(omni_server, *outcomes)
     call.speak(SOUND)
     eventually(lambda: active(omni_server))
     call.connection.input_audio_buffer.commit()
     response = call.respond()
-    eventually(lambda: metric(omni_server, "requests_total") > before)
-    becomes_idle(omni_server)
-    assert metric(omni_server, "requests_total") == before + 1
+    assert ended(omni_server, *outcomes) == before + 1
     assert_answers(response, sdk, turn("user", "Hello."), turn("user", [recorded(SOUND)]))
 
 
@@ -252,15 +250,12 @@ def test_the_history_and_the_input_buffer_are_bounded(call, sdk):
 
 def test_a_client_that_leaves_aborts_its_requests(omni_server, omni_web):
     for act in (lambda: call.connection.response.create(response=ENDLESS), lambda: call.speak(SOUND)):
-        becomes_idle(omni_server)
-        aborted = metric(omni_server, "requests_total", outcome="abort")
+        aborted = ended(omni_server, "abort")
         with connect(omni_web, **TYPED) as call:
             call.add(user("Hello."))
             act()
             eventually(lambda: active(omni_server))
-        eventually(
-            lambda before=aborted: metric(omni_server, "requests_total", outcome="abort") == before + 1
-        )
+        assert ended(omni_server, "abort") == aborted + 1
 
 
 def test_a_client_that_leaves_while_its_event_waits_for_a_stage_is_noticed(omni_server, omni_web):

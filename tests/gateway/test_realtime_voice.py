@@ -9,7 +9,7 @@ import jiwer
 import pytest
 
 from tests.gateway.calls import TRANSCRIBED, connect, listening, said, speech, transcript, user, words
-from tests.servers import ROOT, becomes_idle, eventually, metric
+from tests.servers import ROOT, becomes_idle, ended, eventually, metric
 from triton_omni_client import OmniClient
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
@@ -78,8 +78,7 @@ def test_words_are_found_during_a_pause_and_those_after_it_are_not_lost(voice_se
         speech(voice_server, each, after=0.5) for each in ("Open the window.", "Close the door.")
     )
     with connect(voice_web, audio=audio) as call:
-        becomes_idle(voice_server)
-        before = metric(voice_server, "requests_total", outcome="stop")
+        before = ended(voice_server, "stop")
         call.speak(first)
         eventually(lambda: metric(voice_server, "requests_total", outcome="stop") > before, 120)
         call.speak(second + bytes(96_000))
