@@ -56,7 +56,7 @@ def server(tiny_omni, tmp_path_factory):
         "talker": {"kind": "qwen3_omni.talker", "from": "thinker", "replicas": 2},
         "code2wav": {"kind": "qwen3_omni.code2wav", "from": "talker"},
     }
-    limits = {"max_requests": MOST, "max_output_bytes": 2**21}
+    limits = {"max_requests": MOST, "max_output_bytes": 2**25}  # all of ENDLESS fits, unless it is cumulative
     pipeline = {"limits": limits, "handlers": {"text": "./own.py:shout"}, "stages": stages}
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
     with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=2") as server:
@@ -66,6 +66,7 @@ def server(tiny_omni, tmp_path_factory):
 @pytest.fixture
 def client(server):
     with operator(server) as client:
+        eventually(lambda: all(replicas(client).values()), seconds=90)  # a failed test may leave one down
         yield client
 
 
