@@ -149,7 +149,7 @@ def test_a_tool_call_and_its_result_make_a_round_trip(omni_api, stream):
 
 def test_a_spoken_question_gives_its_transcript_beside_the_answer(voice_api):
     question = voice_api.audio.speech.create(
-        model="omni", voice="alloy", input="What is the capital of France?"
+        model="omni", voice="alloy", input="What is the capital of France?", extra_body={"seed": 0}
     )
     part = {"type": "audio_url", "audio_url": url("audio/mpeg", question.content)}
     asked = GREEDY | {"messages": user([part]), "modalities": ["text", "transcript"], "max_tokens": 12}
