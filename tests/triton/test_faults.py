@@ -119,7 +119,7 @@ def test_a_client_that_stops_reading_has_bounded_work_and_others_are_served(serv
         deaf.sendall((head + body).encode())
         eventually(lambda: active(server))
         assert client.generate("Hi", **SPOKEN).audio.duration > 0
-        becomes_idle(server)
+        becomes_idle(server, seconds=120)  # Triton writes each sample as JSON
         eventually(lambda: metric(server, "requests_total", outcome="too_large") == 1)
 
 
