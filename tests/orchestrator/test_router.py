@@ -111,6 +111,28 @@ def test_draining_refuses_new_requests_and_fails_those_that_outlast_the_grace():
     assert "has shut down" in long.error.message
 
 
+def test_a_drain_tells_its_cause_to_the_requests_that_it_refuses_or_ends():
+    world = World()
+    running = world.ask()
+    world.router.drain(time.monotonic(), cause="it restarts")
+    world.router.drain()
+    world.router.tick()
+    assert str(world.ask().error) == "503 stage_unavailable: the server is shutting down: it restarts"
+    assert str(running.error) == "503 stage_unavailable: the server has shut down: it restarts"
+
+
+def test_a_router_that_is_told_it_is_full_refuses_only_new_requests():
+    world = World()
+    running = world.ask()
+    world.router.full = "its clients do not read"
+    assert "429 overloaded: the server is full: its clients do not read" in str(world.ask().error)
+    assert world.control("ping").got[0].event["type"] == "pong"
+    world.router.full = None
+    later = world.ask()
+    world.run()
+    assert running.texts() == later.texts() == ["0 ", "1 ", "2 "]
+
+
 @pytest.mark.parametrize("kind", ["status", "collective_rpc", "shutdown"])
 @pytest.mark.parametrize("token", [None, "", "secre", "sécret", 7, ["secret"]])
 def test_an_operators_message_needs_the_token(kind, token):

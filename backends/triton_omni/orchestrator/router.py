@@ -40,6 +40,7 @@ class Router:
         self.replicas = Replicas(pipeline.stages)
         self.remotes = Remotes(pipeline, self.replicas, connect, changed)
         self.records: deque[Record] = deque(maxlen=10_000)  # of requests that are over, for its owner to take
+        self.full: str | None = None  # set by its owner: why new requests get 429, for now
         self._pipeline, self._catalog, self._token = pipeline, catalog, token
         self._planner, self._handlers = (
             Planner(pipeline, catalog),
@@ -49,6 +50,7 @@ class Router:
         self._flights: dict[str, Flight] = {}
         self._operations: dict[str, Collective] = {}
         self._closes_at: float | None = None
+        self._drain_cause: str | None = None
 
     @property
     def active(self) -> int:
@@ -99,8 +101,9 @@ class Router:
                 flight.cancel()
                 self._close_if_over(flight)
 
-    def drain(self, closes_at: float = math.inf) -> None:
-        """Refuse new requests. Those that still run at that time fail."""
+    def drain(self, closes_at: float = math.inf, cause: str | None = None) -> None:
+        """Refuse new requests, and fail those that still run at `closes_at`. Both 503s end with `cause`."""
+        self._drain_cause = cause or self._drain_cause
         self._closes_at = min(closes_at, math.inf if self._closes_at is None else self._closes_at)
 
     def tick(self) -> None:
@@ -110,7 +113,7 @@ class Router:
             works: list[Flight | Collective] = [*self._flights.values(), *self._operations.values()]
             for work in works:
                 if isinstance(work, Flight) and self._closes_at is not None and now > self._closes_at:
-                    work.fail(unavailable("the server has shut down"))
+                    work.fail(self._drain_error("the server has shut down"))
                 work.tick(now)
                 self._close_if_over(work)
 
@@ -137,11 +140,17 @@ class Router:
 
     def _check_room(self, choices: int, size: int) -> None:
         if self.draining:
-            raise unavailable("the server is shutting down")
+            raise self._drain_error("the server is shutting down")
+        cause = self.full  # read once, since another thread sets it
+        if cause:
+            raise _overloaded(cause)
         limits, flights = self._pipeline.limits, list(self._flights.values())
         if flights and sum(flight.choices for flight in flights) + choices > limits.max_requests:
             raise _overloaded(f"it runs {limits.max_requests} requests at most")
         self._check_bytes(flights, size)
+
+    def _drain_error(self, state: str) -> RequestError:
+        return unavailable(f"{state}: {self._drain_cause}" if self._drain_cause else state)
 
     def _check_bytes(self, others: list[Flight], size: int) -> None:
         most = self._pipeline.limits.max_buffer_bytes
