@@ -9,7 +9,7 @@ import msgspec
 
 from triton_omni_client import _responses
 from triton_omni_client._async_call import AsyncCall, AsyncEventStream
-from triton_omni_client._endpoint import Endpoint, PemFile, credentials
+from triton_omni_client._endpoint import Endpoint, PemFile, call_metadata, credentials
 from triton_omni_client._exchange import Exchange, Generation
 from triton_omni_client._requests import File, Files, Messages, Samples
 from triton_omni_client._results import Description, Reply, RpcResult, Status
@@ -30,10 +30,11 @@ class AsyncOmniClient:
         creds: grpc.ChannelCredentials | None = None,
         headers: Mapping[str, str] | None = None,
         channel_args: Sequence[tuple[str, Any]] | None = None,
+        api_key: str | None = None,
         token: str | None = None,
     ) -> None:
         creds = creds or credentials(ssl, root_certificates, private_key, certificate_chain)
-        self._endpoint = Endpoint(url, model, creds, headers, channel_args)
+        self._endpoint = Endpoint(url, model, creds, call_metadata(headers, api_key), channel_args)
         self._channel: Any = None
         self._token = token
         self._calls: set[AsyncCall] = set()

@@ -9,7 +9,7 @@ import msgspec
 
 from triton_omni_client import _responses
 from triton_omni_client._call import Call, EventStream
-from triton_omni_client._endpoint import Endpoint, PemFile, credentials
+from triton_omni_client._endpoint import Endpoint, PemFile, call_metadata, credentials
 from triton_omni_client._exchange import Exchange, Generation
 from triton_omni_client._requests import File, Files, Messages, Samples
 from triton_omni_client._results import Description, Reply, RpcResult, Status
@@ -19,8 +19,9 @@ class OmniClient:
     """A connection to one pipeline, which any number of threads may use at once.
 
     `url` is the server's gRPC `host:port`, and `model` is the pipeline's name. The TLS settings
-    are tritonclient's. `headers` go with every request, and `channel_args` to gRPC. `token` is the
-    server's TRITON_OMNI_TOKEN, which only an operator's methods need.
+    are tritonclient's. `headers` go with every request, and `channel_args` to gRPC. `api_key` is
+    by default TRITON_OMNI_API_KEY. `token` is the server's TRITON_OMNI_TOKEN, which an operator's
+    methods need too.
     """
 
     def __init__(
@@ -35,10 +36,11 @@ class OmniClient:
         creds: grpc.ChannelCredentials | None = None,
         headers: Mapping[str, str] | None = None,
         channel_args: Sequence[tuple[str, Any]] | None = None,
+        api_key: str | None = None,
         token: str | None = None,
     ) -> None:
         creds = creds or credentials(ssl, root_certificates, private_key, certificate_chain)
-        self._endpoint = Endpoint(url, model, creds, headers, channel_args)
+        self._endpoint = Endpoint(url, model, creds, call_metadata(headers, api_key), channel_args)
         self._channel = self._endpoint.connect(grpc)
         self._token = token
         self._calls: set[Call] = set()

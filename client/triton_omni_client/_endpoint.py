@@ -17,6 +17,7 @@ from triton_omni_client import _errors
 from triton_omni_client._requests import Request
 
 PemFile: TypeAlias = str | os.PathLike[str]
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 _CHANNEL_ARGS = {
     "grpc.max_send_message_length": MAX_GRPC_MESSAGE_SIZE,
@@ -47,13 +48,26 @@ def credentials(
     return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
 
 
+def call_metadata(headers: Mapping[str, str] | None, api_key: str | None) -> Metadata:
+    """The headers of every call. One named `Authorization` takes the place of the environment's key."""
+    metadata = {name.lower(): value for name, value in (headers or {}).items()}  # gRPC refuses capitals
+    if api_key is None and "authorization" not in metadata:
+        api_key = os.environ.get("TRITON_OMNI_API_KEY")
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):  # gRPC's own error would quote the key
+        raise _errors.UnauthorizedError("the API key has a character that is not printable ASCII")
+    if key:
+        metadata["authorization"] = f"Bearer {key}"
+    return tuple(metadata.items())
+
+
 class Endpoint:
     def __init__(
         self,
         url: str,
         model: str,
         creds: grpc.ChannelCredentials | None,
-        headers: Mapping[str, str] | None,
+        metadata: Metadata,
         channel_args: Sequence[tuple[str, Any]] | None,
     ) -> None:
         if url.startswith(("http://", "https://", "grpc://")):
@@ -63,8 +77,7 @@ class Endpoint:
         self.url = url
         self.model = model
         self._creds = creds
-        # gRPC refuses capitals in a header's name.
-        self._metadata = tuple((name.lower(), value) for name, value in (headers or {}).items())
+        self._metadata = metadata
         self._options = list((_CHANNEL_ARGS | dict(channel_args or ())).items())
         self._stub: Any = None
 
@@ -90,7 +103,9 @@ class Endpoint:
         match error.code():
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return _errors.DeadlineExceededError(f"{self.url} did not finish within the timeout")
-            case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
+            case grpc.StatusCode.UNAUTHENTICATED:
+                return _errors.UnauthorizedError(f"{self.url} refused the call: {details}")
+            case grpc.StatusCode.PERMISSION_DENIED:
                 return _errors.ForbiddenError(f"{self.url} refused the call: {details}")
             case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
                 return _errors.TooLargeError(details)

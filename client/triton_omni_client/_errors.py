@@ -29,6 +29,12 @@ class ForbiddenError(OmniError):
     status, _type = 403, "forbidden"
 
 
+class UnauthorizedError(ForbiddenError):
+    """The API key is missing or wrong."""
+
+    status, _type = 401, "unauthorized"
+
+
 class UnknownRequestError(OmniError):
     """A message names a request that is not running."""
 
@@ -87,6 +93,7 @@ _SENT_BY_SERVER: dict[int, type[OmniError]] = {
     error.status: error
     for error in (
         InvalidRequestError,
+        UnauthorizedError,
         ForbiddenError,
         UnknownRequestError,
         TooLateError,
