@@ -1,7 +1,7 @@
 """The receiving end of a sequence that arrives in spans."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, Self, TypeVar
 
 from triton_omni.protocol.errors import RequestError, Status
@@ -56,3 +56,10 @@ class SpanBuffer(Generic[R]):
             taken.append(piece[:count])
             self.start += len(taken[-1])
         return taken
+
+
+def require_complete(sequences: Mapping[str, SpanBuffer[R]]) -> None:
+    """Raise if a sequence lacks its final span. A stage calls this at `InputEnd`, after which none comes."""
+    missing = [f"{name} from row {rows.end}" for name, rows in sorted(sequences.items()) if not rows.complete]
+    if missing:
+        raise RequestError(Status.INTERNAL, f"its input ended with spans missing: {', '.join(missing)}")
