@@ -13,7 +13,16 @@ _ids = count()
 
 class Driven:
     def __init__(
-        self, stage, text=None, wants=("text",), seed=0, media=(), companion=None, draft=False, **params
+        self,
+        stage,
+        text=None,
+        wants=("text",),
+        seed=0,
+        media=(),
+        companion=None,
+        draft=False,
+        tools=None,
+        **params,
     ):
         self.stage, self.sent = stage, []
         turns = (Turn("user", text),) if isinstance(text, str) else tuple(text or ())
@@ -27,7 +36,8 @@ class Driven:
             turns,
             media,
             companion,
-            draft=draft,
+            tools,
+            draft,
         )
         self.job = Job(start, self.sent.append)
         with torch.inference_mode(), self.job.guard():

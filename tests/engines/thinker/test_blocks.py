@@ -9,9 +9,9 @@ from triton_omni.engines.thinker.blocks import Splitter, read_call
 CALL = '{"name": "weather", "arguments": {"city": "Zürich <b>"}}'
 
 
-def split(text, cuts=(), reasoning=False):
+def split(text, cuts=(), reasoning=False, calls=True):
     """Neighbours of one kind are joined."""
-    splitter, joined = Splitter(reasoning), []
+    splitter, joined = Splitter(thinks=True, calls=calls, reasoning=reasoning), []
     edges = [0, *sorted(cut % (len(text) + 1) for cut in cuts), len(text)]
     for number in range(1, len(edges)):
         for kind, piece, start, _ in splitter.feed(
@@ -30,6 +30,11 @@ def split(text, cuts=(), reasoning=False):
     [
         ("a < b <thin <tool", [("answer", "a < b <thin <tool")]),
         ("<think>\nHm <a>.</think>\n\nYes.", [("reasoning", "Hm <a>."), ("answer", "Yes.")]),
+        ("\n<think>Hm.</think>Yes.", [("answer", "\n"), ("reasoning", "Hm."), ("answer", "Yes.")]),
+        ("The <think> tag.</think> More.", [("answer", "The <think> tag.</think> More.")]),
+        ("<<think>>", [("answer", "<<think>>")]),
+        ("<think>Hm.</think><think> opens it.", [("reasoning", "Hm."), ("answer", "<think> opens it.")]),
+        (f"<tool_call>{CALL}</tool_call><think>", [("call", CALL), ("answer", "<think>")]),
         ("<think>Never done </thi", [("reasoning", "Never done </thi")]),
         (
             f"Wait.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}",
@@ -42,6 +47,11 @@ def split(text, cuts=(), reasoning=False):
 @given(cuts=st.lists(st.integers(0, 200), max_size=40))
 def test_a_reply_reads_the_same_however_it_is_split(text, pieces, cuts):
     assert split(text, cuts) == split(text, range(len(text))) == pieces
+
+
+def test_without_tools_a_call_is_text():
+    text = f"<tool_call>\n{CALL}\n</tool_call> So."
+    assert split(text, range(len(text)), calls=False) == [("answer", text)]
 
 
 def test_a_thought_that_the_prompt_opened_is_reasoning():

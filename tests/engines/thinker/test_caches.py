@@ -121,3 +121,19 @@ def test_a_draft_gives_nothing_and_leaves_only_the_rest_to_compute_until_the_cac
     cold = ask(stage, OPENING + "And a second?", files=files)
     assert (sum(stage.prefilled), len(stage.encoded)) == (cold.sent[-1].prompt_tokens - 1, 2)
     assert_same(warm, cold)
+
+
+def test_a_dictated_reply_past_the_context_has_the_states_of_overlapping_windows(load):
+    stage, wide = load(max_model_len=128), load()
+    for _ in range(2):  # the second time, from the caches
+        reply = Driven(stage, "Hi", (*ROWS, "prompt.ids", "reply.embed"), reply=4 * OPENING).run()
+        assert (reply.text, reply.sent[-1].reason) == (4 * OPENING, "stop")
+        prompt = reply.rows("prompt.ids").tolist()
+        ids = torch.cdist(reply.rows("reply.embed"), stage._writer.table).argmin(1).tolist()
+        room, expected = 127 - len(prompt), []
+        for start in range(0, len(ids), room - room // 4):
+            with torch.inference_mode():
+                (rows,) = wide._engine.states([prompt + ids[start : start + room]])
+            expected += rows[len(prompt) + len(expected) - start :]
+        assert len(ids) > 2 * room
+        torch.testing.assert_close(reply.rows("reply.hidden"), torch.stack(expected), atol=1e-4, rtol=0)

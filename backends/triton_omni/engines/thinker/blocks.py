@@ -17,8 +17,12 @@ class Piece(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, reasoning: bool = False) -> None:
-        """`reasoning` if the prompt has opened a thought."""
+    """A thought can only open a reply, and a call needs a tool. Anywhere else, their tags are text."""
+
+    def __init__(self, *, thinks: bool, calls: bool, reasoning: bool = False) -> None:
+        """`thinks` and `calls` say what the reply may hold; `reasoning`, that the prompt opened a thought."""
+        self._may_think = thinks and not reasoning
+        self._may_call = calls
         self.settled = 0  # characters whose kind is known
         self._kind: Kind = "reasoning" if reasoning else "answer"
         self._held, self._lead = "", 0
@@ -31,7 +35,7 @@ class Splitter:
             if self._after_marker:
                 self._lead += len(self._take(len(self._held) - len(self._held.lstrip())))
                 self._after_marker = not self._held
-            markers = [*_OPENERS] if self._kind == "answer" else [_CLOSERS[self._kind]]
+            markers = self._openers() if self._kind == "answer" else [_CLOSERS[self._kind]]
             at, marker = min(((self._held.find(m), m) for m in markers if m in self._held), default=(-1, ""))
             if not marker:
                 if self._kind == "call" and not last:
@@ -48,7 +52,14 @@ class Splitter:
             if not marker:
                 return pieces
             self._take(len(marker))
+            self._may_think = False
             self._kind, self._after_marker = _OPENERS.get(marker, "answer"), True
+
+    def _openers(self) -> list[str]:
+        """The tags that would end the answer here."""
+        start = self._held.lstrip()[: len("<think>")]
+        self._may_think = self._may_think and "<think>".startswith(start)
+        return ["<think>"] * self._may_think + ["<tool_call>"] * self._may_call
 
     def _take(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]

@@ -19,6 +19,8 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None
     opening: str = ""  # the reply starts with this
+    dictated: bool = False  # the opening is the whole reply
+    forced_call: bool = False  # the opening's tags are tags
 
     @property
     def size(self) -> int:
@@ -42,6 +44,8 @@ def conversation_of(start: Start, params: ThinkerParams, heard: Sequence[Heard] 
         params.chat_template_kwargs or {},
         None if params.tool_choice == "none" else tools,
         opening if params.reply is None else params.reply,
+        dictated=params.reply is not None,
+        forced_call=bool(opening),
     )
 
 

@@ -16,7 +16,7 @@ from triton_omni.engines.thinker.blocks import opens_a_thought
 from triton_omni.engines.thinker.conversation import Conversation
 from triton_omni.engines.thinker.engine import Engine
 from triton_omni.engines.thinker.prompt import Block, Feature, Prompt
-from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.engines.thinker.tokenizer import ChatTokenizer, Tokenized
 from triton_omni.protocol.errors import invalid, too_long
 from triton_omni.protocol.messages import Media
 
@@ -27,7 +27,7 @@ _SHORT = 8192  # characters that are tokenized in less than a step's time
 _CACHE_BYTES = 2**30
 
 Check = Callable[[], None]
-Opened = tuple[Prompt, list[int]]  # and the tokens that its reply is made to start with
+Opened = tuple[Prompt, Tokenized]  # and the text that its reply is made to start with
 
 
 class Prompter:
@@ -60,9 +60,10 @@ class Prompter:
             tokens = _tokens(conversation, self._pools_tokenizer)
         return self._open(conversation, check, *tokens)
 
-    def _open(self, conversation: Conversation, check: Check, ids: list[int], given: list[int]) -> Opened:
+    def _open(self, conversation: Conversation, check: Check, ids: list[int], given: Tokenized) -> Opened:
         """The length is checked after each file is read, and before any is encoded."""
-        length, context, blocks = len(ids) + len(given), self._engine.max_model_len, []
+        context, blocks = self._engine.max_model_len, []
+        length = len(ids) if conversation.dictated else len(ids) + len(given.ids)
         for index, media in self._places(ids, conversation.media):
             if length < context:
                 blocks.append((index, block := self._read(media, check)))
@@ -110,11 +111,11 @@ class Prompter:
         return block
 
 
-def _tokens(conversation: Conversation, tokenizer: ChatTokenizer) -> tuple[list[int], list[int]]:
+def _tokens(conversation: Conversation, tokenizer: ChatTokenizer) -> tuple[list[int], Tokenized]:
     ids = tokenizer.encode(conversation.messages, conversation.variables, conversation.tools)
     if conversation.opening and opens_a_thought(tokenizer.decode(ids[-8:])):
         ids += tokenizer.encode_in("{}", "</think>\n\n")
-    return ids, tokenizer.encode_in("{}", conversation.opening)
+    return ids, tokenizer.tokenize(conversation.opening, spell_tags=not conversation.forced_call)
 
 
 def _bytes(block: Block) -> int:

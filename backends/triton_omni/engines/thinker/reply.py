@@ -19,12 +19,16 @@ from triton_omni.engines.thinker.blocks import Piece, Splitter, opens_a_thought,
 from triton_omni.engines.thinker.engine import Advance, Generation
 from triton_omni.engines.thinker.prompt import Prompt
 from triton_omni.engines.thinker.states import StateCache, States
-from triton_omni.engines.thinker.text import ReplyText
+from triton_omni.engines.thinker.text import DictatedText, ReplyText
+from triton_omni.engines.thinker.tokenizer import Tokenized
+from triton_omni.protocol.errors import invalid
 from triton_omni.protocol.kinds import Spans
 from triton_omni.protocol.messages import FinishReason, Reasoning, Span, Text, ToolCall
 from triton_omni.protocol.params import ThinkerParams
 
 _GIVEN_IN_A_STEP = 256
+_WINDOW_OVERLAP = 128  # tokens, so that a window's first new token has some of the text before it
+_MOST_DICTATED_ROWS = 2**15  # about three hours of speech; a talker holds each row until it has read it
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,23 @@ class Reply:
     - `reply.embed` and `reply.hidden`: the same for the tokens that are to be spoken.
 
     Those lie wholly in the released answer. An answer with nothing to say aloud has none.
+
+    The engine runs over a dictated reply only for `reply.hidden`, a window at a time if the reply is longer
+    than the context. `generation` then changes with each window.
     """
 
-    def __init__(self, job: Job, writer: Writer, prompt: Prompt, given: list[int]) -> None:
+    def __init__(self, job: Job, writer: Writer, prompt: Prompt, given: Tokenized) -> None:
         self.job, self._writer, self._prompt = job, writer, prompt
         self._wants, params = job.start.wants, job.params(ThinkerParams)
-        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
-        self._text = ReplyText(writer.decode, [] if given else stops, params.min_tokens)
-        self._splitter = Splitter(opens_a_thought(writer.decode(prompt.ids[-8:])))
-        self._tokens = deque(given)  # that the text lacks
         self._dictated = params.reply is not None
+        self._text: ReplyText | DictatedText
+        if self._dictated:
+            self._text = DictatedText(given)
+        else:
+            stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+            self._text = ReplyText(writer.decode, [] if given.ids else stops, params.min_tokens)
+        self._splitter = _splitter(job, params, writer.decode(prompt.ids[-8:]))
+        self._tokens = deque(given.ids)  # that the text lacks
         self._reason: FinishReason | None = None  # once the text is whole
         self._stopped = self._dictated  # no token will be added
         self._called = self._audible = self.begun = False
@@ -66,28 +77,21 @@ class Reply:
         self._judged = 0  # tokens
         self._spoken: list[int] = []  # indices in the reply
         self._sent: dict[str, int | None] = {}  # rows of each sequence; `None` after its last
-        job.prompt_tokens = length = len(prompt.ids)
-
-        # The last token's state takes one step more.
-        sampling, extra = writer.defaults.updated(params), int("reply.hidden" in self._wants)
-        most = len(given) if self._dictated and not params.max_tokens else sampling.max_tokens
-        self._max_tokens = min(most, writer.context - length - extra)
+        job.prompt_tokens = len(prompt.ids)
         media = prompt.media_rows
         self._media = media if "prompt.media" in self._wants else media[:0]
-        # To the end of a page, since only whole ones are kept for the next turn.
-        tapped = min(length, PAGE * pages_for(int(self._media[-1]) + 1)) if len(self._media) else 0
-        whole = not self._wants.isdisjoint({"prompt.hidden", "reply.hidden"})
-        if whole:
-            tapped = length + extra * max(self._max_tokens, len(given))
-        chain = Chain(prompt.keys() + given)
-        self._states = States(writer.states, chain, tapped, None if whole else self._media, writer.spans)
-        self.generation = None
-        if not self._dictated or self._states.end < tapped:
-            count = 1 if self._dictated else max(1, self._max_tokens - len(given) + extra)
-            sampling = msgspec.structs.replace(sampling, max_tokens=count)
-            self.generation = Generation(
-                prompt.extended(given), sampling, job.start.seed, chain, tapped, self._states.end
-            )
+
+        self._sampling = writer.defaults.updated(params)
+        self._taps_reply = "reply.hidden" in self._wants  # the last token's state then takes one step more
+        self._room = writer.context - len(prompt.ids) - self._taps_reply  # tokens, after the prompt
+        self._given = given.ids  # those that the engine runs over
+        if self._dictated:
+            self._max_tokens = min(len(given.ids), params.max_tokens or len(given.ids))
+            self._given = given.ids[: self._max_tokens] if self._taps_reply else []
+            self._check_dictated_length()
+        else:
+            self._max_tokens = min(self._sampling.max_tokens, self._room)
+        self._open_window(0)
 
     @property
     def reason(self) -> FinishReason | None:
@@ -124,6 +128,18 @@ class Reply:
             if self._reason or not (self._tokens or self._stopped):
                 break
             self._read([self._tokens.popleft()] if self._tokens else [])
+        self._send_rows()
+        while self._window_is_used_up():
+            self._states.keep()
+            if not self._audible:
+                self._spoken.clear()
+            self._open_window(self._window_end - min(_WINDOW_OVERLAP, self._room // 4))
+            self._send_rows()
+
+    def close(self) -> None:
+        self._states.keep()
+
+    def _send_rows(self) -> None:
         states, length = self._states, len(self._prompt.ids)
         known = int((self._media < states.end).sum()) if len(self._media) else 0
         self._send("prompt.media", known, known == len(self._media), lambda a, b: states[self._media[a:b]])
@@ -137,16 +153,52 @@ class Reply:
         self._send(
             "reply.embed", len(spoken), over, lambda a, b: self._embed([tokens[n] for n in spoken[a:b]])
         )
-        known = bisect_left(spoken, states.end - length)
+        first_row = length - self._offset  # where the reply's first token would lie in this window
+        known = bisect_left(spoken, states.end - first_row)
         self._send(
             "reply.hidden",
             known,
             over and known == len(spoken),
-            lambda a, b: states[_long(spoken[a:b]) + length],
+            lambda a, b: states[_long(spoken[a:b]) + first_row],
         )
 
-    def close(self) -> None:
-        self._states.keep()
+    def _check_dictated_length(self) -> None:
+        most = max(_MOST_DICTATED_ROWS, self._writer.context)
+        if self._max_tokens > most and not self._wants.isdisjoint({"reply.embed", "reply.hidden"}):
+            raise invalid(
+                f"the text to speak has {self._max_tokens} tokens, and this talker takes {most} "
+                "in one request; send it in parts"
+            )
+
+    def _open_window(self, offset: int) -> None:
+        """Set up the engine's run over the prompt and as many given tokens from `offset` as fit."""
+        prompt, length = self._prompt, len(self._prompt.ids)
+        window = self._given[offset : offset + self._room]
+        self._offset = offset
+        self._window_end = offset + len(window)
+        whole = self._taps_reply or "prompt.hidden" in self._wants
+        if whole:
+            tokens = len(window) if self._dictated else max(self._max_tokens, len(window))
+            self._tapped = length + self._taps_reply * tokens
+        elif len(self._media):  # to the end of a page, since only whole ones are kept for the next turn
+            self._tapped = min(length, PAGE * pages_for(int(self._media[-1]) + 1))
+        else:
+            self._tapped = 0
+        chain = Chain(prompt.keys() + window)
+        needed = None if whole else self._media
+        self._states = States(self._writer.states, chain, self._tapped, needed, self._writer.spans)
+        self.generation: Generation | None = None
+        if not self._dictated or self._states.end < self._tapped:
+            count = 1 if self._dictated else max(1, self._max_tokens - len(window) + self._taps_reply)
+            sampling = msgspec.structs.replace(self._sampling, max_tokens=count)
+            self.generation = Generation(
+                prompt.extended(window), sampling, self.job.start.seed, chain, self._tapped, self._states.end
+            )
+
+    def _window_is_used_up(self) -> bool:
+        """Whether a dictated reply goes on past this window, all of whose states have been sent."""
+        goes_on = self._window_end < len(self._given)
+        return goes_on and self._states.end >= self._tapped and self._judged >= self._window_end
 
     def _begin(self) -> None:
         self.begun = True
@@ -213,7 +265,15 @@ class Reply:
                 stays = self._writer.spans == "device" and name in ("prompt.media", "prompt.hidden")
                 array = (placed_array if stays else to_array)(rows(start, end))
                 self.job.emit(Span(self.job.id, name, start, end, array, final))
-            self._sent[name] = None if final else end
+            self._sent[name] = None if final else max(start, end)
+
+
+def _splitter(job: Job, params: ThinkerParams, prompt_end: str) -> Splitter:
+    """A dictated reply is all text, unless it stands for the call that `tool_choice` forces."""
+    if params.reply is not None and params.tool_choice in ("auto", "none"):
+        return Splitter(thinks=False, calls=False)
+    calls = job.start.tools is not None and params.tool_choice != "none"
+    return Splitter(thinks=True, calls=calls, reasoning=opens_a_thought(prompt_end))
 
 
 def _long(values: list[int]) -> Tensor:

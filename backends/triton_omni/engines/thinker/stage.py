@@ -31,6 +31,7 @@ class _Work:
     job: Job
     opening_reply: Future[Opened] | None = None
     reply: Reply | None = None
+    generation: Generation | None = None  # the reply's, as the engine last got it
     opening_dictation: Future[Opened] | None = None
     dictation: Generation | None = None
     dictation_reason: FinishReason = "stop"
@@ -80,8 +81,8 @@ class Thinker:
             for future in work.opening:
                 future.cancel()
             self._drop(work.dictation)
+            self._drop(work.generation)
             if work.reply:
-                self._drop(work.reply.generation)
                 work.reply.close()
 
     def step(self) -> bool:
@@ -132,7 +133,8 @@ class Thinker:
         if work.opening_reply and work.opening_reply.done():
             opened, work.opening_reply = work.opening_reply.result(), None
             work.reply = Reply(work.job, self._writer, *opened)
-            self._queue(work, work.reply.generation)
+            work.job.queue()
+            self._follow(work, work.reply.generation)
         if not (work.reply and work.reply.has_work):
             return False
         work.reply.write()
@@ -144,6 +146,13 @@ class Thinker:
         if generation:
             self._engine.add(generation)
             self._owners[generation] = work
+
+    def _follow(self, work: _Work, generation: Generation | None) -> None:
+        """Have the engine run this generation for the reply, in place of the one before."""
+        if generation is not work.generation:
+            self._drop(work.generation)
+            work.generation = generation
+            self._queue(work, generation)
 
     def _advance(self, work: _Work, advance: Advance) -> None:
         if advance.generation is work.dictation:
@@ -167,8 +176,8 @@ class Thinker:
 
     def _settle(self, work: _Work) -> None:
         reason = work.reply.reason if work.reply else "stop"
-        if reason and work.reply:
-            self._drop(work.reply.generation)
+        if work.reply:
+            self._follow(work, None if reason else work.reply.generation)
         if reason and not work.opening and not work.dictation:
             work.job.finish("length" if work.dictation_reason == "length" else reason)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from triton_omni.engines.thinker.tokenizer import Tokenized
+
 
 class ReplyText:
     """Holds back half a character, and whatever might begin a stop string."""
@@ -41,3 +43,24 @@ class ReplyText:
         held = self._held
         starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
         return next(starts, len(held))
+
+
+class DictatedText:
+    """Like `ReplyText`, for a text that is known. It is passed on as it was typed, and never decoded."""
+
+    stopped = False
+
+    def __init__(self, whole: Tokenized) -> None:
+        self._whole = whole
+        self._released = 0  # characters
+        self.tokens: list[int] = []
+        self.ends: list[int] = []
+
+    def extend(self, tokens: list[int], last: bool) -> str:
+        """The text that these tokens release."""
+        self.tokens += tokens
+        self.ends += self._whole.ends[len(self.ends) : len(self.tokens)]
+        start = self._released
+        is_whole = len(self.tokens) == len(self._whole.ids)
+        self._released = len(self._whole.text) if is_whole else self.ends[-1]
+        return self._whole.text[start : self._released]

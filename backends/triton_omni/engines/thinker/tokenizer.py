@@ -5,12 +5,19 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
 from triton_omni.protocol.errors import SetupError, invalid
+
+
+class Tokenized(NamedTuple):
+    text: str
+    ids: list[int]
+    ends: list[int]  # for each token, the characters of the text up to its end
 
 
 class ChatTokenizer:
@@ -64,6 +71,20 @@ class ChatTokenizer:
         """The same, for a fixed template with `{}` for the text."""
         seam = secrets.token_hex(16)
         return self._ids(template.format(_split(text, self._special, seam)), seam)
+
+    def tokenize(self, text: str, spell_tags: bool) -> Tokenized:
+        """A text by itself. Special tokens are spelled out, and with `spell_tags` so is <think>."""
+        seam = secrets.token_hex(16)
+        parts = _split(text, self._tags if spell_tags else self._special, seam).split(seam)
+        encoded = self._tokenizer(parts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = accumulate(map(len, parts), initial=0)
+        ends = [
+            start + end
+            for start, offsets in zip(starts, encoded.offset_mapping, strict=False)
+            for _, end in offsets
+        ]
+        ids = [token for part in encoded.input_ids for token in part]
+        return Tokenized(text, ids, list(accumulate(ends, max)))
 
     def _ids(self, text: str, seam: str) -> list[int]:
         parts = text.split(seam)
