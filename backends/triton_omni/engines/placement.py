@@ -11,8 +11,11 @@ import torch
 
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import KernelFallback
 
 log = logging.getLogger(__name__)
+
+_fallbacks: list[KernelFallback] = []  # of `kernels_for`; each replica has a process of its own
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,16 @@ class Placement:
 
 @cache
 def kernels_for(device: torch.device, dtype: torch.dtype) -> Any:
+    """The fused kernels, once they have passed their trial. With None, `kernel_fallback` says why not."""
     from triton_omni.engines.trial import try_out  # it builds a model, which takes a `Placement`
 
-    if os.getenv("TRITON_OMNI_PLAIN") or device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda"):
+        return None
+    if os.getenv("TRITON_OMNI_PLAIN"):
+        _fallbacks.append(KernelFallback("turned_off", "TRITON_OMNI_PLAIN is set"))
         return None
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        _fallbacks.append(KernelFallback("old_gpu", "the kernels need compute capability 8"))
         return None
     name, needs = ("cpu", "g++") if device.type == "cpu" else ("gpu", "gcc and python3-dev")
     try:
@@ -86,8 +94,20 @@ def kernels_for(device: torch.device, dtype: torch.dtype) -> Any:
         try_out(Placement(device, dtype, kernels=kernels))
     except Exception as error:
         log.warning("fused kernels do not work here, so steps are slower; they need %s: %r", needs, error)
+        _fallbacks.append(_fallback_for(error, needs))
         return None
     return kernels
+
+
+def kernel_fallback() -> KernelFallback | None:
+    """Why this process runs plain torch where a stage asked for fused kernels, if it does."""
+    return _fallbacks[-1] if _fallbacks else None
+
+
+def _fallback_for(error: Exception, needs: str) -> KernelFallback:
+    if isinstance(error, ArithmeticError):
+        return KernelFallback("wrong_result", str(error))
+    return KernelFallback("build_failed", f"the kernels need {needs}: {error!r:.300}")
 
 
 def _cpu_multiplies_bfloat16() -> bool:

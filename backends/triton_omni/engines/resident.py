@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
+from triton_omni.engines.placement import kernel_fallback
 from triton_omni.engines.profile import Profile
 from triton_omni.engines.stage import Adapting, Caching, Holding, Paged, Stage
 from triton_omni.protocol.errors import RequestError, SetupError, Status, as_request_error, invalid
-from triton_omni.protocol.messages import Failed, Operate, Report, Result
+from triton_omni.protocol.messages import Failed, Operate, Report, Result, StageInfo
 from triton_omni.protocol.operations import bind
 
 
@@ -36,7 +38,7 @@ class Resident:
         self._added: dict[str, str | None] = {}  # adapters that differ from the pipeline file's
         self.profile = Profile(self._on_gpu)
         self.wake()
-        self.report = Report(0, "ready", self.stage.info)
+        self.report = Report(0, "ready", self._info())
 
     @property
     def stage(self) -> Stage:
@@ -142,7 +144,10 @@ class Resident:
     def _renew_report(self) -> None:
         state: Literal["asleep", "paused", "ready"]
         state = "asleep" if self._asleep else "paused" if self._paused else "ready"
-        self.report = Report(self.report.serial + 1, state, (self._stage or self.report).info)
+        self.report = Report(self.report.serial + 1, state, self._info())
+
+    def _info(self) -> StageInfo:
+        return replace((self._stage or self.report).info, kernel_fallback=kernel_fallback())
 
     def _drop(self) -> dict[str, Any]:
         before = self._device_bytes()

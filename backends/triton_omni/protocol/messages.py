@@ -231,6 +231,16 @@ class Steered(Message, frozen=True):
     step: int  # the steps that were taken before it
 
 
+FallbackCause = Literal["build_failed", "wrong_result", "old_gpu", "turned_off"]
+
+
+class KernelFallback(Struct, frozen=True):
+    """Why a stage runs plain torch in place of its fused kernels."""
+
+    cause: FallbackCause
+    detail: str
+
+
 class StageInfo(Struct, frozen=True):
     device: str
     dtype: str
@@ -241,6 +251,7 @@ class StageInfo(Struct, frozen=True):
     # Of an open-ended kind: which of its kind's inputs and streams this model has.
     inputs: frozenset[str] | None = None
     gives: frozenset[str] | None = None
+    kernel_fallback: KernelFallback | None = None  # set by `Resident`, and not by the stage
 
 
 class Report(Struct, frozen=True):

@@ -5,11 +5,12 @@ Each change is a round trip to Triton's process, so they are made on threads tha
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import triton_python_backend_utils as pb_utils
 
 from triton_omni.orchestrator.record import OUTCOMES, Record
+from triton_omni.protocol.messages import FallbackCause, KernelFallback
 
 if TYPE_CHECKING:
     from triton_omni.engines.figures import Figures
@@ -31,6 +32,7 @@ _FAMILIES = {
     "stage_kv_usage": ("GAUGE", "The share of the KV cache that running jobs take"),
     "stage_steps_total": ("COUNTER", "Steps that advanced a job"),
     "stage_step_seconds_total": ("COUNTER", "The time that those steps took"),
+    "stage_kernel_fallback": ("GAUGE", "1 if a replica runs plain torch in place of fused kernels, by cause"),
     "stage_restarts_total": ("COUNTER", "Times that serve has loaded this model again"),
 }
 
@@ -115,6 +117,11 @@ class StageMetrics(_Metrics):
         super().__init__(pipeline=pipeline, stage=stage, replica=replica)
         self._count_restarts(restarts)
         self._last: Figures | None = None
+
+    def show_fallback(self, fallback: KernelFallback | None) -> None:
+        """Every cause is set, since a gauge outlives a process that was killed."""
+        for cause in get_args(FallbackCause):
+            self._set("stage_kernel_fallback", int(bool(fallback and fallback.cause == cause)), cause=cause)
 
     def show(self, figures: "Figures") -> None:
         last, self._last = self._last or figures, figures

@@ -8,6 +8,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from triton_omni.engines.host import Host
+from triton_omni.engines.placement import kernel_fallback
 from triton_omni.pipeline.checks import check_spread
 from triton_omni.pipeline.identity import identity_of
 from triton_omni.pipeline.repository import ANSWER, CALL
@@ -53,6 +54,7 @@ class StageModel:
 
     def _beat(self, host: Host) -> None:
         self._metrics.show(host.figures())
+        self._metrics.show_fallback(kernel_fallback())
         if self._watch:
             host.draining = self._watch.closes_at is not None
             self._watch.beat(self._name, host.active)
