@@ -168,6 +168,9 @@ class Description:
     models: dict[str, str]
     inputs: list[str]
     modalities: list[str]
+    ready: bool = True  # every stage is up, and the server does not drain
+    available_inputs: list[str] = field(default_factory=list)  # those that can be served now
+    available_modalities: list[str] = field(default_factory=list)
     voices: list[str]
     adapters: list[str]
     sample_rate: int | None = None  # None for a pipeline that does not speak
@@ -181,6 +184,7 @@ class ReplicaStatus:
     ready: bool
     state: str
     cause: str | None  # why it is down
+    kernel_fallback: str | None = None  # why it runs plain torch in place of its fused kernels
     active_requests: int
 
 

@@ -1,5 +1,6 @@
 """What the pipeline behind the gateway can do, and the routes that say so."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -11,6 +12,7 @@ from triton_omni.gateway.errors import ApiError
 from triton_omni_client import AsyncOmniClient, Description, DoneEvent, OmniError, Reply
 
 _FRESH_SECONDS = 10
+_PROBE_SECONDS = 2  # after which a pipeline that has not answered counts as down
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 router = APIRouter()
@@ -27,8 +29,16 @@ class Pipeline:
         self.client, self.created = client, int(time.time())
         self._known: Description | None = None
         self._asked_at = 0.0
+        self._asking: asyncio.Task[Description] | None = None
 
     async def describe(self) -> Description:
+        """Callers share one call, since probes need no key. One that leaves does not cancel it."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+            self._asking.add_done_callback(_forget_error)
+        return await asyncio.shield(self._asking)
+
+    async def _ask(self) -> Description:
         self._asked_at = time.monotonic()
         self._known = await self.client.describe(timeout=10)
         return self._known
@@ -36,16 +46,23 @@ class Pipeline:
     async def named(self, model: str | None) -> Description:
         """`model` is the pipeline's name, or the model of one of its stages."""
         known = self._known
-        if known is None or time.monotonic() - self._asked_at > _FRESH_SECONDS:
+        # A stage that was down may be back, with its voices and limits.
+        if known is None or not known.ready or time.monotonic() - self._asked_at > _FRESH_SECONDS:
             try:
                 known = await self.describe()
             except OmniError:
-                if known is None:  # otherwise the request may not need the stage that is missing
+                if known is None:  # otherwise the request itself will tell
                     raise
         if model and model not in (known.name, *known.models.values()):
             message = f"there is no model {model[:80]!r}; this server has {known.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
         return known
+
+
+def _forget_error(task: asyncio.Task[Description]) -> None:
+    """Its callers may all have left, and asyncio logs an error that nobody has read."""
+    if not task.cancelled():
+        task.exception()
 
 
 def pipeline_of(request: Request) -> Pipeline:
@@ -58,6 +75,13 @@ def stage_giving(modality: str, description: Description) -> str:
             return name
     message = f"{description.name} gives no {modality}, only {', '.join(description.modalities)}"
     raise ApiError(400, message, "model", "unsupported_modality")
+
+
+def limits_of(stage: str, description: Description) -> dict[str, Any]:
+    """For a request that needs that stage. Its limits are unknown until it has been up."""
+    if not description.stages[stage].get("ready", True):
+        raise ApiError(503, f"{stage}: it has no replica that takes requests")
+    return description.limits[stage]
 
 
 def talker_of(description: Description) -> str:
@@ -75,6 +99,8 @@ def chosen_voice(voice: str | VoiceId | None, description: Description) -> str |
         return name or None
     if name.casefold() in _OPENAI_VOICES.split():
         return None
+    if not description.voices and "audio" in {*description.modalities} - {*description.available_modalities}:
+        return name  # the talker has yet to list its voices, and will judge this one once it is up
     known = ", ".join(description.voices[:20]) or "none"
     raise ApiError(400, f"there is no voice {name[:80]!r}; known: {known}", "voice", "invalid_value")
 
@@ -97,11 +123,28 @@ async def get_model(request: Request, model: str) -> dict[str, Any]:
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, Any]:
-    try:
-        await pipeline_of(request).describe()
-    except OmniError:
-        raise ApiError(503, "the pipeline does not answer") from None  # the cause is for those with the key
+    """200 only while the whole pipeline works."""
+    if not (await _probe(request)).ready:
+        raise ApiError(503, "a stage is down, or the server is shutting down")
     return {"status": "ok"}
+
+
+@router.get("/ready")
+async def ready(request: Request) -> dict[str, Any]:
+    """For a load balancer: 200 while some request can be served."""
+    description = await _probe(request)
+    if description.ready:
+        return {"status": "ok"}
+    if description.available_modalities:
+        return {"status": "degraded"}
+    raise ApiError(503, "no request can be served: stages are down, or the server is shutting down")
+
+
+async def _probe(request: Request) -> Description:
+    try:
+        return await asyncio.wait_for(pipeline_of(request).describe(), _PROBE_SECONDS)
+    except (OmniError, TimeoutError):
+        raise ApiError(503, "the pipeline does not answer") from None  # the cause is for those with the key
 
 
 def _model(pipeline: Pipeline, description: Description) -> dict[str, Any]:

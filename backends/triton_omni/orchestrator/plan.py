@@ -1,6 +1,8 @@
 """Which stages a request needs, and what each is asked for."""
 
+from collections.abc import Set
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -53,10 +55,6 @@ class Planner:
             name: Task(kind, _plain(params[name]), self.inputs[name]) for name, kind in self._kinds.items()
         }
         present = {"text", *(media.modality for media in request.media)}
-
-        def can_run(name: str) -> bool:
-            return not tasks[name].inputs or bool(tasks[name].inputs & present)
-
         for modality in request.modalities:
             if modality in MODALITIES and modality not in self.givers:
                 raise invalid(
@@ -64,18 +62,16 @@ class Planner:
                 )
             if modality not in self.givers:
                 raise invalid(f"modalities: {unknown('modality', modality, self.givers)}")
-            name = self.givers[modality]
             if modality == "transcript" and not any(
                 m.modality == "audio" and m.turn == -1 for m in request.media
             ):
                 raise invalid("modalities: transcript needs audio in the request's last turn")
-            tasks[name].wants |= {modality}
-            while (source := self._stages[name].source) and can_run(source):
+            tasks[self.givers[modality]].wants |= {modality}
+            for name, source in pairwise(self.stages_for(modality, present)):
                 tasks[name].source = source
                 tasks[source].wants |= tasks[name].kind.takes
                 if (companion := self._kinds[name].companion(params[name])) is not None:
                     tasks[source].companion = companion
-                name = source
         tasks = {name: task for name, task in tasks.items() if task.wants}
         if not request.turns and not all(self._kinds[name].open_ended for name in tasks):
             raise invalid("the request is empty; send text_input, messages or audio")
@@ -85,6 +81,15 @@ class Planner:
         if request.tools and not any("tool_choice" in params[name].__struct_fields__ for name in tasks):
             raise invalid("no stage that this request needs takes tools")
         return tasks
+
+    def stages_for(self, modality: str, present: Set[str]) -> list[str]:
+        """The stages that make a modality from those inputs: the one that gives it, then each source."""
+        stages = [self.givers[modality]]
+        while source := self._stages[stages[-1]].source:
+            if self.inputs[source] and self.inputs[source].isdisjoint(present):
+                break  # it would have nothing to read, as a listener without audio
+            stages.append(source)
+        return stages
 
     def _params(self, name: str, request: Request) -> Struct:
         kind = self._kinds[name]

@@ -35,10 +35,21 @@ class Replicas:
     def __init__(self, stages: Iterable[str]) -> None:
         self.of: dict[str, list[Replica]] = {stage: [] for stage in stages}
         self.placed: Counter[Replica] = Counter()  # open jobs of requests
+        self._infos: dict[str, StageInfo] = {}
 
     @property
     def ready(self) -> bool:
-        return all(any(map(takes_jobs, replicas)) for replicas in self.of.values())
+        return all(map(self.is_up, self.of))
+
+    def is_up(self, stage: str) -> bool:
+        return any(map(takes_jobs, self.of[stage]))
+
+    def info(self, stage: str) -> StageInfo | None:
+        """What the stage last said of itself, even if that replica is gone. None until one has answered."""
+        for replica in sorted(self.of[stage], key=takes_jobs):
+            if info := replica.info:
+                self._infos[stage] = info
+        return self._infos.get(stage)
 
     def pick(self, stage: str, but: Replica | None = None) -> Replica:
         """The least loaded. One that is paused only if all are."""
