@@ -194,7 +194,7 @@ def test_a_large_picture_and_a_long_video_are_scaled_to_fit(omni):
         (
             {
                 "messages": [
-                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 7}}]}
                 ]
             },
             "arguments",

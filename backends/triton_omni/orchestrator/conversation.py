@@ -5,10 +5,11 @@ import binascii
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any, Literal
 
 from triton_omni.orchestrator.received import Received, parse_json, too_large
-from triton_omni.protocol.errors import invalid
+from triton_omni.protocol.errors import RequestError, Status, invalid
 from triton_omni.protocol.kinds import InputLimits
 from triton_omni.protocol.messages import Array, Called, Media, Role, Turn
 from triton_omni.protocol.params import unknown
@@ -21,6 +22,7 @@ _ROLES: dict[str, Role] = {
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
+    "function": "tool",
 }
 # For each type of part, its modality and the key that holds its file.
 _PARTS: dict[str, tuple[_Modality, str]] = {
@@ -30,6 +32,9 @@ _PARTS: dict[str, tuple[_Modality, str]] = {
     "video_url": ("video", "url"),
 }
 _SLICE = 2**20
+_MAX_MESSAGES = 10_000
+_MAX_CALLS = 10_000
+_TURN_BYTES = 16  # what a turn counts for beside its text
 _TENSORS: tuple[_Modality, ...] = ("audio", "image", "video", "mask")
 
 
@@ -38,21 +43,19 @@ class Conversation:
         self.turns: list[Turn] = []
         self.media: list[Media] = []
         self._limits, self._bytes = limits, 0
+        self._text_bytes = 0
         self._counts: Counter[str] = Counter()
         messages = received.json(
             "messages", list[Any], limits.max_text_bytes + limits.max_media_bytes * 3 // 2
         )
-        text = received.text("text_input", limits.max_text_bytes) or ""
+        if len(messages) > _MAX_MESSAGES:
+            raise too_large("the conversation", len(messages), _MAX_MESSAGES, "messages")
+        text = received.text("text_input", limits.max_text_bytes)
         own_turn = bool(text.strip()) or any(received.strings.get(name) for name in _TENSORS)
         for index, message in enumerate(messages):
             self.turns.append(
                 self._turn(message, f"messages: message {index + 1}", index - len(messages) - own_turn)
             )
-        size = sum(
-            len(turn.text.encode()) + sum(len(c.arguments) for c in turn.calls) + 16 for turn in self.turns
-        )
-        if size > limits.max_text_bytes:
-            raise too_large("the text in messages", size, limits.max_text_bytes)
         if own_turn:
             self.turns.append(Turn("user", text))
             for modality in _TENSORS:
@@ -65,14 +68,17 @@ class Conversation:
             raise invalid(f"{where} must be an object with a role and content")
         if (role := _ROLES.get(message["role"])) is None:
             raise invalid(f"{where}: {unknown('role', message['role'], _ROLES)}")
-        calls, content, text = _calls(message.get("tool_calls") or [], where), message.get("content"), ""
+        self._text_bytes += _TURN_BYTES
+        calls = self._calls(message, where)
         if calls and role != "assistant":
             raise invalid(f"{where}: only an assistant makes tool calls")
-        content = "" if content is None and calls else content
-        for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+        text = ""
+        for part in _parts_of(message, where):
             match part:
                 case {"type": "text", "text": str(more)}:
-                    text += more
+                    text += self._counted(more)
+                case {"type": "refusal", "refusal": str(more)} if role == "assistant":
+                    text += self._counted(more)
                 case {"type": str(kind)} if kind in _PARTS:
                     modality, key = _PARTS[kind]
                     file = held.get(key) if isinstance(held := part.get(kind), dict) else held
@@ -86,7 +92,43 @@ class Conversation:
                         f"{where}: its content must be a string, or parts: text, {', '.join(_PARTS)}"
                     )
         call_id = message.get("tool_call_id")
-        return Turn(role, text, calls, call_id if isinstance(call_id, str) else None)
+        return Turn(role, text, calls, self._counted(call_id) if isinstance(call_id, str) else None)
+
+    def _calls(self, message: dict[str, Any], where: str) -> tuple[Called, ...]:
+        """A message's tool calls, with the `function_call` of OpenAI's older API as one of them."""
+        calls = message.get("tool_calls") or []
+        if not isinstance(calls, list):
+            calls = [calls]
+        if message.get("function_call"):
+            calls = [*calls, {"function": message["function_call"]}]
+        self._counts["calls"] += len(calls)
+        if self._counts["calls"] > _MAX_CALLS:
+            raise too_large(f"{where}: the conversation", self._counts["calls"], _MAX_CALLS, "tool calls")
+        return tuple(self._call(call, where) for call in calls)
+
+    def _call(self, call: Any, where: str) -> Called:
+        arguments: Any
+        match call:
+            case {"function": {"name": str(name), "arguments": str(arguments)}}:
+                self._counted(arguments)
+                with suppress(RequestError):  # a model may write what is no JSON object, which stays a string
+                    arguments = parse_json("arguments", arguments.encode(), dict[str, Any])
+            case {"function": {"name": str(name), "arguments": dict(arguments)}}:
+                self._counted(json.dumps(arguments, ensure_ascii=False))
+            case {"custom": {"name": str(name), "input": str(text)}}:
+                arguments = {"input": self._counted(text)}
+            case _:
+                raise invalid(f"{where}: each of tool_calls needs function.name and function.arguments")
+        call_id = str(call.get("id") or "")
+        return Called(self._counted(call_id), self._counted(name), json.dumps(arguments))
+
+    def _counted(self, text: str) -> str:
+        """Count a message's text against the limit, before any work is spent on it."""
+        limit = self._limits.max_text_bytes
+        self._text_bytes += len(text[: limit + 1].encode())
+        if self._text_bytes > limit:
+            raise RequestError(Status.TOO_LARGE, f"the text in messages is past the limit of {limit} bytes")
+        return text
 
     def _add(self, modality: _Modality, value: bytes, turn: int, at: int) -> None:
         self._counts[modality] += 1
@@ -123,17 +165,27 @@ def decode_file(name: str, value: bytes) -> bytes:
         raise invalid(f"{name} is neither a file nor whole base64 ({error})") from None
 
 
-def _calls(calls: Any, where: str) -> tuple[Called, ...]:
-    checked = []
-    for call in calls if isinstance(calls, list) else [calls]:
-        match call:
-            case {"function": {"name": str(name), "arguments": str() | dict() as arguments}}:
-                if isinstance(arguments, str):
-                    arguments = parse_json(f"{where}: a tool call's arguments", arguments, dict[str, Any])
-                checked.append(Called(str(call.get("id") or ""), name, json.dumps(arguments)))
-            case _:
-                raise invalid(f"{where}: each of tool_calls needs function.name and function.arguments")
-    return tuple(checked)
+def _parts_of(message: dict[str, Any], where: str) -> list[Any]:
+    """A message's content as parts. An assistant may have refused, only spoken, or said nothing."""
+    content = message.get("content")
+    if content is None and message["role"] in ("assistant", "function"):
+        content = _transcript_of(message, where)
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    refusal = message.get("refusal")
+    if message["role"] != "assistant" or not refusal:
+        return parts
+    if not isinstance(refusal, str):
+        raise invalid(f"{where}: its refusal must be a string")
+    return [*parts, {"type": "refusal", "refusal": f"\n{refusal}" if content else refusal}]
+
+
+def _transcript_of(message: dict[str, Any], where: str) -> str:
+    match message.get("audio"):
+        case None:
+            return ""
+        case {"transcript": str(words)}:
+            return words
+    raise invalid(f"{where}: only the gateway knows audio by its id; send its transcript as content")
 
 
 def _tools(tools: list[Any]) -> str | None:

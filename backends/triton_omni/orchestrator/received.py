@@ -9,6 +9,8 @@ import msgspec
 from triton_omni.protocol.errors import RequestError, Status, invalid
 
 _MAX_NESTING = 32
+_MAX_VALUES = 250_000  # a value of 3 bytes can take 70 as an object
+_SLICE_BYTES = 2**16  # between two slices, other threads get the GIL
 
 
 @dataclass(frozen=True)
@@ -17,25 +19,31 @@ class Received:
     stream: bool | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
-    def text(self, name: str, limit: int) -> str | None:
-        if name not in self.strings:
-            return None
-        (value,) = self.strings[name]
-        if len(value) > limit:
-            raise too_large(name, len(value), limit)
+    def text(self, name: str, limit: int) -> str:
         try:
-            return value.decode()
+            return self._bytes(name, limit).decode()
         except UnicodeDecodeError as error:
             raise invalid(f"{name} is not UTF-8 (at byte {error.start})") from None
 
     def json(self, name: str, shape: Any, limit: int) -> Any:
-        return parse_json(name, self.text(name, limit), shape)
+        return parse_json(name, self._bytes(name, limit), shape)
+
+    def _bytes(self, name: str, limit: int) -> bytes:
+        """An input that was not sent is empty."""
+        (value,) = self.strings.get(name, [b""])
+        if len(value) > limit:
+            raise too_large(name, len(value), limit)
+        return value
 
 
-def parse_json(name: str, text: str | None, shape: Any) -> Any:
-    """No text gives an empty value of that shape."""
+def parse_json(name: str, data: bytes, shape: Any) -> Any:
+    """No data gives an empty value of that shape."""
+    if _has_too_many_values(data):
+        raise RequestError(Status.TOO_LARGE, f"{name} has more than the limit of {_MAX_VALUES} JSON values")
     try:
-        value = msgspec.json.decode(text, type=shape) if text else shape()
+        value = msgspec.json.decode(data, type=shape) if data else shape()
+    except UnicodeDecodeError:
+        raise invalid(f"{name} is not UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise invalid(f"{name}: {error}") from None
     level = [value]
@@ -45,6 +53,25 @@ def parse_json(name: str, text: str | None, shape: Any) -> Any:
     if level:  # it would overflow a stack later, in a call that it shares with other requests
         raise invalid(f"{name} is nested more than {_MAX_NESTING} deep")
     return value
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    """Count without parsing: each value but the first follows a comma or a bracket outside a string."""
+    values = 1
+    quotes = 0
+    unpaired = b""  # a backslash that ended the slice before
+    for start in range(0, len(data), _SLICE_BYTES):
+        piece = unpaired + data[start : start + _SLICE_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        unpaired = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        outside = b"".join(parts[quotes % 2 :: 2])
+        values += sum(map(outside.count, (b",", b"[", b"{")))
+        quotes += len(parts) - 1
+        if values > _MAX_VALUES or quotes > 4 * _MAX_VALUES:  # a string and its key have four
+            return True
+    return False
 
 
 def too_large(name: str, size: int, limit: int, unit: str = "bytes") -> RequestError:
