@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2
 
 File: TypeAlias = str | os.PathLike[str] | bytes
 Files: TypeAlias = File | Sequence[File]
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Messages: TypeAlias = Sequence[Mapping[str, Any]] | bytes  # or their JSON
 Samples: TypeAlias = bytes | NDArray[Any]
 Request: TypeAlias = Any  # service_pb2.ModelInferRequest, which has no type stubs
 
@@ -90,6 +90,8 @@ def _read(files: object) -> list[bytes]:
 
 
 def _json(value: object) -> bytes:
+    if isinstance(value, bytes):
+        return value
     # Not msgspec, which writes NaN as null: the server would take that for "use the default".
     return json.dumps(value, default=_plain).encode()
 
