@@ -95,6 +95,8 @@ class Planner:
         kind = self._kinds[name]
         params = dict(self._stages[name].defaults)
         flat = request.flat if name == self._main else {}
+        if any(each.get("reply") is not None for each in (flat, request.options.stages.get(name, {}))):
+            params.pop("max_tokens", None)  # the default bounds what the model writes, not a dictated text
         for key in flat.keys() - kind.params.__struct_fields__:
             for owner, other in self._kinds.items():
                 if key in other.params.__struct_fields__ and flat[key] is not None:
