@@ -1,50 +1,112 @@
 """Finding a model's files: in a folder, in the Hugging Face cache, or else on the hub."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, get_cached_repo_tree, model_info, snapshot_download
+from huggingface_hub.errors import RevisionNotFoundError
 
+from triton_omni.engines.storage import read_config
 from triton_omni.protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "tokenizer.model")
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+_PATIENCE_SECONDS = 5  # with the hub, while the cache has a model that looks whole
+
+Download = Callable[..., object]  # takes `revision` or `local_files_only`, and gives the snapshot's folder
 
 
 def fetch_files(model: str, patterns: Sequence[str], complete: Callable[[Path], bool]) -> Path:
     """The model's folder. The hub is asked only if the cached folder is not `complete`."""
     if Path(model).is_absolute():
-        if not Path(model).is_dir():
-            raise SetupError(f"there is no folder {model}")
-        return Path(model)
+        return _local(model)
+    cached = _cached(model)
+    if cached and complete(cached):
+        return cached
+    download = partial(snapshot_download, model, allow_patterns=list(patterns))
+    return _download(model, download, cached, constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def fetch_listed(model: str, download: Download, looks_whole: Callable[[Path], bool]) -> Path:
+    """The model's folder, with all that `download` picks from the repository's list of files.
+
+    Only that list tells a file that was never fetched from one that the model does not have. The hub is asked
+    unless the cache holds both the list and the files. If it fails, a folder that `looks_whole` will do.
+    """
+    if Path(model).is_absolute():
+        return _local(model)
     with suppress(Exception):
-        cached = Path(snapshot_download(model, allow_patterns=list(patterns), local_files_only=True))
-        if complete(cached):
-            return cached
+        get_cached_repo_tree(model)
+        return Path(str(download(local_files_only=True)))
+    cached = _cached(model)
+    if cached is None or not looks_whole(cached):
+        return _download(model, download, cached, constants.HF_HUB_ETAG_TIMEOUT)
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+        return _download(model, download, cached, min(constants.HF_HUB_ETAG_TIMEOUT, _PATIENCE_SECONDS))
+    except SetupError as error:
+        log.warning("Hugging Face did not answer (%s), so %s comes from the cache", _cause(error), model)
+        return cached
+
+
+def _local(model: str) -> Path:
+    if not Path(model).is_dir():
+        raise SetupError(f"there is no folder {model}")
+    return Path(model)
+
+
+def _cached(model: str) -> Path | None:
+    """The snapshot in the cache, however little of it is there."""
+    with suppress(Exception):
+        return Path(snapshot_download(model, ignore_patterns="*", local_files_only=True))
+    return None
+
+
+def _download(model: str, download: Download, cached: Path | None, timeout: float) -> Path:
+    """A cached snapshot is completed at its own commit, so that a newer one does not strand its weights."""
+    revision = cached.name if cached else None
+    try:
+        try:
+            model_info(model, revision=revision, timeout=timeout)  # the download's own calls have no timeout
+        except RevisionNotFoundError:
+            revision = None
+        return Path(str(download(revision=revision)))
     except Exception as error:
-        raise not_on_hub(model, error) from error
+        if cached:
+            raise SetupError(
+                f"the cache has only a part of {model}, and Hugging Face did not give the rest "
+                f"({_cause(error)}); check the network, and set HF_TOKEN for a gated model"
+            ) from error
+        raise SetupError(
+            f"{model!r} is not a folder, and Hugging Face did not give it ({_cause(error)}); check the name "
+            "and the network, and set HF_TOKEN for a gated model"
+        ) from error
 
 
-def not_on_hub(model: str, error: Exception) -> SetupError:
-    cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-    return SetupError(
-        f"{model!r} is not a folder, and Hugging Face did not give it ({cause}); check the name and "
-        "the network, and set HF_TOKEN for a gated model"
-    )
+def _cause(error: BaseException) -> str:
+    if isinstance(error, SetupError) and error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _fetch_small_files(model: str, looks_whole: Callable[[Path], bool]) -> Path:
+    """Configs, tokenizers and indices."""
+    return fetch_listed(model, partial(snapshot_download, model, allow_patterns=_SMALL_FILES), looks_whole)
 
 
 def fetch_components(model: str, class_names: Sequence[str], components: Sequence[str]) -> Path:
     """A Diffusers pipeline's folder, with only these components."""
 
     def whole(folder: Path) -> bool:
-        return all(_has_weights(folder / name) for name in components)
+        return all(has_weights(folder / name) for name in components)
 
-    folder = fetch_files(model, _SMALL_FILES, whole)
+    folder = _fetch_small_files(model, whole)
     try:
         found = json.loads((folder / "model_index.json").read_bytes()).get("_class_name")
     except (OSError, ValueError) as error:
@@ -53,18 +115,19 @@ def fetch_components(model: str, class_names: Sequence[str], components: Sequenc
         raise SetupError(
             f"{model} is a {found}, and this stage runs a {class_names[0]}; try the preset `diffusers`"
         )
+    for name in components:
+        read_config(folder / name)  # refuses a quantized one before its weights are fetched
     folder = fetch_files(model, [f"{name}/*.safetensors" for name in components], whole)
     if not whole(folder):
         raise SetupError(f"{model} lacks the safetensors weights of its {' or '.join(components)}")
     return folder
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
+    """Whether a component of a Diffusers pipeline has its safetensors file, or each of its shards."""
     if index := next(folder.glob("*.safetensors.index.json"), None):
-        return all(
-            (folder / name).is_file() for name in json.loads(index.read_bytes())["weight_map"].values()
-        )
-    return any(folder.glob("*.safetensors"))
+        return all((folder / name).is_file() for name in _weight_map(index).values())
+    return any(file.is_file() for file in folder.glob("*model.safetensors"))
 
 
 def fetch_adapter(source: str) -> Path:
@@ -92,26 +155,29 @@ def fetch_checkpoint(model: str, model_types: Sequence[str], prefixes: tuple[str
     def has_shards(folder: Path) -> bool:
         return all((folder / name).is_file() for name in shards(folder, prefixes))
 
-    # Shards come last, so where they are whole, the small files are too.
-    folder = fetch_files(model, _SMALL_FILES, has_shards)
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{model} has no readable config.json ({error})") from error
+    folder = _fetch_small_files(model, has_shards)
+    config = read_config(folder)
     if config.get("model_type") not in model_types:
         raise SetupError(
             f"{model} is a {config.get('model_type')!r} model; this stage runs {', '.join(model_types)}"
         )
-    if config.get("quantization_config"):
-        raise SetupError(f"{model} is quantized; use the checkpoint that it was made from")
     folder = fetch_files(model, shards(folder, prefixes), has_shards)
     if not has_shards(folder):
-        raise SetupError(f"{model} lacks its weights ({', '.join(shards(folder, prefixes))})")
+        absent = [name for name in shards(folder, prefixes) if not (folder / name).is_file()]
+        raise SetupError(f"{model} lacks its weights ({', '.join(absent)})")
     return folder
 
 
 def shards(folder: Path, prefixes: tuple[str, ...]) -> list[str]:
     if not (folder / INDEX).is_file():
         return [_SINGLE]
-    files = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    files = _weight_map(folder / INDEX)
     return sorted({file for tensor, file in files.items() if tensor.startswith(prefixes)})
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    try:
+        return json.loads(index.read_bytes())["weight_map"]
+    except (OSError, ValueError, KeyError) as error:
+        raise SetupError(f"{index} is damaged ({error}); download it again") from error

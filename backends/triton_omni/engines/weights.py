@@ -4,23 +4,24 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from triton_omni.engines.hub import shards
+from triton_omni.engines.shapes import Expected, check_shapes
+from triton_omni.engines.storage import check_unquantized, open_safetensors, read_headers
 from triton_omni.protocol.errors import SetupError
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """The shards that hold the tensors under `prefixes`."""
+    """The shards that hold the tensors under `prefixes`. It refuses ones that are not as `expected`."""
 
-    def __init__(self, folder: Path, prefixes: tuple[str, ...]) -> None:
+    def __init__(self, folder: Path, prefixes: tuple[str, ...], expected: Expected) -> None:
+        files = [folder / name for name in shards(folder, prefixes)]
+        own = {name: header for name, header in read_headers(files).items() if name.startswith(prefixes)}
+        check_unquantized(folder, own)
+        check_shapes(folder, own, expected, prefixes)
         self._files = {}
-        for name in shards(folder, prefixes):
-            try:
-                file = safe_open(folder / name, framework="pt")
-            except SafetensorError as error:
-                raise SetupError(f"{folder / name} is damaged ({error}); download it again") from error
+        for file in map(open_safetensors, files):
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def __getitem__(self, name: str) -> Tensor:

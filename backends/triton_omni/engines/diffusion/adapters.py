@@ -1,15 +1,31 @@
 """LoRA adapters: all are loaded beforehand, and a batch switches on the ones that it asked for."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from triton_omni.engines.hub import fetch_adapter
+from triton_omni.engines.storage import check_fit, check_unquantized, read_headers
 from triton_omni.protocol.diffusion import Lora
 from triton_omni.protocol.errors import SetupError, invalid
 from triton_omni.protocol.params import unknown
+
+# One of a layer's two matrices, as PEFT, Kohya and Diffusers name them.
+_HALF = re.compile(r"(.*lora(?:_linear_layer)?[._])(A|B|down|up)(\..*)")
+_OTHER_HALF = {"A": "B", "B": "A", "down": "up", "up": "down"}
+
+
+def _check_stored(file: Path) -> None:
+    """PEFT would cast a quantized matrix, and pass over a layer that has only one of its two."""
+    headers = read_headers([file])
+    check_unquantized(file, headers)
+    halves = [_HALF.fullmatch(name) for name in headers if name.endswith("weight")]
+    others = {f"{half[1]}{_OTHER_HALF[half[2]]}{half[3]}" for half in halves if half}
+    check_fit(file, others - headers.keys())
 
 
 class Adapters:
@@ -34,6 +50,7 @@ class Adapters:
             raise SetupError(f"loras: {name} is there already; remove it first")
         # The file names of Triton's stub are ASCII, with the rest escaped.
         file = fetch_adapter(os.fsdecode(source.encode(errors="surrogateescape")))
+        _check_stored(file)
         try:
             pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=own)
             if not any(own in each for each in pipeline.get_list_adapters().values()):

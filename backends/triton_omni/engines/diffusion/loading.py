@@ -1,6 +1,8 @@
 """A Diffusers pipeline's files, and the pipeline in host memory."""
 
+import inspect
 import json
+import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,8 +11,11 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from safetensors import safe_open
+from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+from torch.nn import Module
 
+from triton_omni.engines.modules import load_pretrained
+from triton_omni.engines.storage import check_fit, check_stored, read_headers
 from triton_omni.protocol.errors import SetupError
 
 INDEX = "model_index.json"
@@ -36,11 +41,9 @@ def stored_dtype(folder: Path, on_gpu: bool) -> torch.dtype:
     files = [file for file in sorted(folder.glob("*/*.safetensors")) if is_denoiser(file.parent.name)]
     if not files:
         return torch.float32
-    with safe_open(files[0], framework="pt") as file:
-        tensors = map(file.get_slice, file.keys())
-        largest = max(tensors, key=lambda tensor: torch.Size(tensor.get_shape()).numel())
-        large = on_gpu and sum(each.stat().st_size for each in files) > 4 * 2**30
-        return _DTYPES.get(largest.get_dtype(), torch.bfloat16 if large else torch.float32)
+    largest = max(read_headers(files[:1]).values(), key=lambda header: math.prod(header.shape))
+    large = on_gpu and sum(each.stat().st_size for each in files) > 4 * 2**30
+    return _DTYPES.get(largest.dtype, torch.bfloat16 if large else torch.float32)
 
 
 def load_pipeline(
@@ -55,7 +58,30 @@ def load_pipeline(
     if diffusers.DiffusionPipeline not in getattr(kind, "__mro__", ()):
         raise SetupError(f"Diffusers {diffusers.__version__} has no pipeline {name!r}")
     given = dict.fromkeys(without) | _still_processor(folder, index)
-    return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, **given)
+    wanted = [name for name in inspect.signature(kind).parameters if name not in given]
+    given |= _load_models(folder, {name: index[name] for name in wanted if name in index}, dtype)
+    pipeline = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, **given)
+    for name, component in pipeline.components.items():
+        if isinstance(component, Module):  # an index may name a tensor that its shard lacks
+            unread = [key for key, tensor in component.state_dict().items() if tensor.is_meta]
+            check_fit(folder / name, unread)
+    return pipeline
+
+
+def _load_models(folder: Path, components: dict[str, Any], dtype: torch.dtype) -> dict[str, Module]:
+    """The components that have weights. Diffusers' own loading of a pipeline hides what they lack."""
+    models = {}
+    for name, entry in components.items():
+        if not isinstance(entry, list) or entry[0] is None or not (folder / name / "config.json").is_file():
+            continue
+        library, class_name = entry
+        if (folder / name / f"{library}.py").is_file():  # Diffusers runs the folder's code, if it is trusted
+            check_stored(folder / name)
+            continue
+        kind = simple_get_class_obj(library, class_name)
+        if issubclass(kind, Module):
+            models[name] = load_pretrained(kind, folder / name, dtype)
+    return models
 
 
 def _still_processor(folder: Path, index: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
+from triton_omni.engines.shapes import expected_shapes
+from triton_omni.engines.storage import read_config
 from triton_omni.engines.thinker.engine import Engine, Source
 from triton_omni.engines.thinker.model import generation_defaults
 from triton_omni.engines.thinker.native import NativeEngine
@@ -16,12 +18,22 @@ from triton_omni.protocol.kinds import StageConfig
 
 log = logging.getLogger(__name__)
 
+_HEAD = "lm_head.weight"
 
-def read_source(folder: Path, tokenizer: ChatTokenizer) -> Source:
-    """Of a checkpoint that is all one model."""
+
+def read_source(folder: Path, tokenizer: ChatTokenizer, chat: bool = True) -> Source:
+    """The language model of a checkpoint that is all one model. Without `chat`, it needs no head."""
+    read_config(folder)  # refuses a quantized one
     stop_tokens = generation_defaults(folder)[1] | ({tokenizer.eos} if tokenizer.eos is not None else set())
-    config = AutoConfig.from_pretrained(folder).get_text_config()
-    return Source(folder, config, Weights(Checkpoint(folder, ("",))), stop_tokens)
+    whole = AutoConfig.from_pretrained(folder)
+    config = whole.get_text_config()
+    expected = expected_shapes("AutoModel", config)
+    if chat:
+        expected.shapes[_HEAD] = [config.vocab_size, config.hidden_size]
+        if whole.tie_word_embeddings:
+            expected.tied.add(_HEAD)
+    weights = Weights(Checkpoint(folder, ("",), expected))
+    return Source(folder, config, weights, stop_tokens)
 
 
 def open_engine(stage: StageConfig, source: Source, chat: bool = True) -> Engine:

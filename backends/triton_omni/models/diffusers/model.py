@@ -12,11 +12,11 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from triton_omni.engines.arrays import file_array
-from triton_omni.engines.diffusion.loading import read_index
+from triton_omni.engines.diffusion.loading import INDEX, read_index
 from triton_omni.engines.diffusion.model import Call, Order, Output, Plan, Run, Turn
 from triton_omni.engines.diffusion.parts import Parts, Source
 from triton_omni.engines.diffusion.stage import Diffusion
-from triton_omni.engines.hub import fetch_files, not_on_hub
+from triton_omni.engines.hub import fetch_listed, has_weights
 from triton_omni.engines.images import png
 from triton_omni.models.diffusers import PipelineOptions, PipelineParams, arguments, batching, results
 from triton_omni.models.diffusers.capabilities import SECONDS, Capabilities
@@ -199,15 +199,23 @@ class PipelineModel:
 
 def fetch(model: str) -> Path:
     """Diffusers knows which of a repository's files a pipeline reads."""
-    if Path(model).is_absolute():
-        folder = fetch_files(model, (), Path.is_dir)
-    else:
-        try:
-            folder = Path(DiffusionPipeline.download(model))  # from the cache, if the hub does not answer
-        except Exception as error:
-            raise not_on_hub(model, error) from error
+    folder = fetch_listed(model, partial(DiffusionPipeline.download, model), _looks_whole)
     read_index(folder)
     return folder
+
+
+def _looks_whole(folder: Path) -> bool:
+    """Whether each component has its folder, and each that is a model has its weights."""
+    if not (folder / INDEX).is_file():
+        return False
+    entries = read_index(folder).items()
+    parts = [
+        folder / name for name, entry in entries if isinstance(entry, list) and name[0] != "_" and entry[0]
+    ]
+    models = [part for part in parts if (part / "config.json").is_file()]
+    return all(map(Path.is_dir, parts)) and all(
+        has_weights(part) or any(part.glob("*.bin")) for part in models
+    )
 
 
 def load(stage: StageConfig) -> Diffusion:

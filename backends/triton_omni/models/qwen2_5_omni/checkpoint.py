@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from triton_omni.engines.hub import fetch_checkpoint, fetch_files
+from triton_omni.engines.shapes import expected_shapes
 from triton_omni.engines.weights import Checkpoint, Weights
 from triton_omni.protocol.errors import SetupError
 
@@ -31,7 +32,9 @@ def fetch_part(part: str, model: str) -> Path:
 
 def open_part(part: str, folder: Path) -> tuple[Any, Weights]:
     """The whole config, and this part's weights."""
-    return AutoConfig.from_pretrained(folder), Weights(Checkpoint(folder, PREFIXES[part])) / part
+    config = AutoConfig.from_pretrained(folder)
+    expected = expected_shapes("Qwen2_5OmniForConditionalGeneration", config)
+    return config, Weights(Checkpoint(folder, PREFIXES[part], expected)) / part
 
 
 def read_speakers(config: Any) -> list[Speaker]:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from triton_omni.engines.hub import fetch_checkpoint
+from triton_omni.engines.shapes import expected_shapes
 from triton_omni.engines.weights import Checkpoint, Weights
 
 PREFIXES = {
@@ -21,7 +22,9 @@ def fetch_part(part: str, model: str) -> Path:
 
 def open_part(part: str, folder: Path) -> tuple[Any, Weights]:
     """The whole config, and this part's weights."""
-    return AutoConfig.from_pretrained(folder), Weights(Checkpoint(folder, PREFIXES[part])) / part
+    config = AutoConfig.from_pretrained(folder)
+    expected = expected_shapes("Qwen3OmniMoeForConditionalGeneration", config)
+    return config, Weights(Checkpoint(folder, PREFIXES[part], expected)) / part
 
 
 def write_tiny(folder: Path) -> None:

@@ -16,7 +16,7 @@ fetch = partial(fetch_part, ["text_encoder"])
 def load(stage: StageConfig) -> Captioner:
     pipeline = fetch(stage.model)
     tokenizer = ChatTokenizer(pipeline / "tokenizer")
-    source = read_source(pipeline / "text_encoder", tokenizer)
+    source = read_source(pipeline / "text_encoder", tokenizer, chat=False)
     source = replace(source, tap=source.config.num_hidden_layers - 1)  # the last layer but one
 
     def tokenize(prompt: str) -> list[int]:
