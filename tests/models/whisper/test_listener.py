@@ -103,8 +103,8 @@ def test_the_tiny_model_hears_a_little_noise(tiny):
 
 
 def test_an_unknown_language_is_refused(tiny):
-    [[failed]] = run(tiny, add(tiny, next(TONES), language="klingon"))
-    assert (failed.status, failed.message) == (400, "unknown language 'klingon'; known: de, en")
+    [[failed]] = run(tiny, add(tiny, next(TONES), language="French"))
+    assert (failed.status, failed.message) == (400, "unknown language 'French'; known: de, en")
 
 
 def test_no_transcript_is_sent_unless_it_is_wanted(tiny):
