@@ -20,7 +20,7 @@ from triton_omni.engines.stage import Job
 from triton_omni.protocol.diffusion import DiffusionParams
 from triton_omni.protocol.errors import RequestError, Status, invalid
 from triton_omni.protocol.messages import Data, InputEnd, Span, StageInfo, Steer, Steered, Text
-from triton_omni.protocol.spans import SpanBuffer
+from triton_omni.protocol.spans import SpanBuffer, require_complete
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,9 @@ class Diffusion:
             work.spans[message.sequence].append(message)
         elif isinstance(message, Text):
             work.order.text += message.text
-        elif not work.spans:  # the reply that is its prompt has ended
+        elif work.spans:  # the input has ended
+            require_complete(work.spans)
+        else:  # the reply that is its prompt has ended
             work.planning = self._planners.submit(self._model.plan, work.order)
 
     def steer(self, job: Job, message: Steer) -> None:
