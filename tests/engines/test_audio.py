@@ -19,6 +19,17 @@ COMPRESSED = [
     ("adts", "aac"),
     ("webm", "libopus"),
 ]
+# What Macs, Windows, phones and studios save. Each states its length.
+OTHERS = [
+    ("aiff", "pcm_s16be"),
+    ("caf", "pcm_s24le"),
+    ("caf", "alac"),
+    ("w64", "pcm_f32le"),
+    ("au", "pcm_mulaw"),
+    ("asf", "wmav2"),
+    ("3gp", "aac"),
+    ("wv", "wavpack"),
+]
 
 
 def decode(files, rate, max_seconds=600):
@@ -29,11 +40,12 @@ def tone(rate, seconds=2):
     return (0.5 * np.sin(2 * np.pi * 440 * np.arange(rate * seconds) / rate)).astype(np.float32)
 
 
-def encode(channels, rate, container="wav", codec="pcm_s16le", options=None):
-    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
+def encode(channels, rate, container="wav", codec="pcm_s16le", options=None, bit_rate=0):
+    layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[len(channels)]
     file = io.BytesIO()
     with av.open(file, "w", container, options=options or {}) as output:
         stream = output.add_stream(codec, rate, layout=layout)
+        stream.bit_rate = bit_rate or (64_000 if codec == "wmav2" else 0)
         frame = av.AudioFrame.from_ndarray(np.stack(channels), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         output.mux([*stream.encode(frame), *stream.encode(None)])
@@ -44,6 +56,7 @@ def assert_is_the_tone(file, seconds=2):
     [samples] = decode([file], RATE)
     assert samples.dtype == np.float32
     assert len(samples) / RATE == pytest.approx(seconds, abs=0.1)
+    assert seconds - 0.3 < audio.least_seconds(file, "audio 1", 600) <= len(samples) / RATE
     assert np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples) == pytest.approx(440, abs=1)
     assert 0.1 < samples.std() < 0.6
 
@@ -69,8 +82,8 @@ def test_wav_of_any_depth_rate_and_channels(codec, rate, channels):
     assert_is_the_tone(encode([tone(rate) / max(channels / 2, 1)] * channels, rate, codec=codec))
 
 
-@pytest.mark.parametrize(("container", "codec"), COMPRESSED)
-def test_compressed_files(container, codec):
+@pytest.mark.parametrize(("container", "codec"), [*COMPRESSED, *OTHERS, ("ac3", "ac3"), ("flv", "aac")])
+def test_files_of_other_formats(container, codec):
     assert_is_the_tone(encode([tone(48000)], 48000, container, codec))
 
 
@@ -86,8 +99,68 @@ def test_wav_whose_recorder_did_not_know_its_size(size):
     assert_is_the_tone(bytes(file))
 
 
-def test_sound_on_one_channel_only():
-    assert_is_the_tone(encode([0 * tone(RATE), tone(RATE)], RATE))
+def test_an_aiff_whose_recorder_did_not_know_its_size():
+    file = bytearray(encode([tone(RATE)], RATE, "aiff", "pcm_s16be"))
+    for place in (4, file.index(b"COMM") + 10, file.index(b"SSND") + 4):
+        struct.pack_into(">I", file, place, 0x7F000050)
+    assert_is_the_tone(bytes(file))
+
+
+def test_an_amr_file_keeps_the_pauses_that_a_phone_left_out():
+    speech, comfort_noise, nothing = b"\x3c" + random.Random(0).randbytes(31), b"\x44" + bytes(5), b"\x7c"
+    [samples] = decode([b"#!AMR\n" + 25 * speech + comfort_noise + 49 * nothing + 25 * speech], 8000)
+    assert [bool(half_second.any()) for half_second in samples.reshape(4, 4000)] == [True, False, False, True]
+
+
+def test_a_dictation_devices_dss_file():
+    header = (b"\x02dss".ljust(0x26, b"\0") + 2 * b"250309120000").ljust(1024, b"\0")
+    block = bytes(6) + random.Random(0).randbytes(506)
+    assert len(decode([header + 20 * block], RATE)[0]) / RATE == pytest.approx(5.9, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "gains",
+    [(1, 1), (1, -1), (0, 1), (1, 0.2), (1, -0.5), (0, 0, 0, 1, 0, 0), (1,) * 6, (1, -1, 0, 0, -1, 1, 0, 0)],
+    ids=str,
+)
+def test_one_sound_on_any_channels_gives_the_samples_of_the_loudest(gains):
+    sound = 1.8 * tone(RATE)
+    [samples] = decode([encode([gain * sound for gain in gains], RATE, codec="pcm_f32le")], RATE)
+    np.testing.assert_allclose(samples, sound, atol=1e-6)
+
+
+def test_a_channel_that_changes_its_phase_midway_cancels_nothing():
+    sound = tone(RATE, 10)
+    [samples] = decode([encode([np.tile(sound, 2), np.concatenate([sound, -sound])], RATE)], RATE)
+    np.testing.assert_allclose(samples[-7 * RATE :], sound[-7 * RATE :], atol=1e-3)
+
+
+def test_two_callers_on_a_channel_each_are_both_kept_and_do_not_clip():
+    left, right = (np.random.default_rng(seed).uniform(-0.9, 0.9, RATE).astype(np.float32) for seed in (0, 1))
+    [samples] = decode([encode([left, right], RATE, codec="pcm_f32le")], RATE)
+    np.testing.assert_allclose(samples, 0.9 * (left + right) / np.abs(left + right).max(), atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [8, 65_000])
+def test_floats_past_full_scale_are_scaled_and_not_clipped(scale):
+    [samples] = decode([encode([scale * tone(RATE)], RATE, codec="pcm_f32le")], RATE)
+    np.testing.assert_allclose(samples, 2 * tone(RATE), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "bit_rates", [(64_000, 128_000), (128_000, 64_000), (32_000, 320_000, 32_000)], ids=str
+)
+def test_joined_mp3_files_of_other_bit_rates(bit_rates):
+    file = b"".join(encode([tone(44100)], 44100, "mp3", "libmp3lame", bit_rate=each) for each in bit_rates)
+    assert len(decode([file], RATE)[0]) / RATE == pytest.approx(2 * len(bit_rates), abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("ogg", "flac")]
+)
+def test_joined_files_whose_header_covers_only_the_first(container, codec):
+    file = encode([tone(RATE)], RATE, container, codec) + encode([tone(48000)] * 2, 48000, container, codec)
+    assert_is_the_tone(file, seconds=4)
 
 
 def test_joined_files_that_change_rate():
@@ -109,7 +182,7 @@ def test_what_is_not_audio_is_refused_by_name(file):
 
 @pytest.mark.parametrize(
     ("container", "codec"),
-    [("wav", "pcm_s16le"), *(each for each in COMPRESSED if each[0] not in ("ogg", "adts"))],
+    [("wav", "pcm_s16le"), *(each for each in COMPRESSED if each[0] not in ("ogg", "adts")), *OTHERS],
 )
 def test_a_cut_off_file_is_refused(container, codec):
     file = encode([tone(48000, 5)], 48000, container, codec)
@@ -137,7 +210,7 @@ def test_the_limit_on_duration_covers_all_files_together():
     assert refusal(file, file, max_seconds=3).startswith("413 too_large: audio 2 is too long")
 
 
-@pytest.mark.parametrize(("container", "codec"), [("wav", "pcm_s16le"), *COMPRESSED])
+@pytest.mark.parametrize(("container", "codec"), [("wav", "pcm_s16le"), *COMPRESSED, *OTHERS[:6]])
 def test_a_damaged_file_is_read_or_refused(container, codec):
     whole, dice = encode([tone(48000, 1)], 48000, container, codec), random.Random(0)
     for _ in range(60):
@@ -145,6 +218,7 @@ def test_a_damaged_file_is_read_or_refused(container, codec):
         for _ in range(dice.randrange(8)):
             file[dice.randrange(min(len(file), dice.choice([64, 10**6])))] = dice.randrange(256)
         try:
+            assert audio.least_seconds(bytes(file), "audio 1", 600) >= 0
             assert np.isfinite(decode([bytes(file)], RATE)[0]).all()
         except RequestError as error:
             assert error.status in (400, 413)

@@ -1,37 +1,64 @@
 """Decodes a request's audio files, from their bytes alone."""
 
-import io
-from collections.abc import Iterator, Mapping
-from itertools import chain, groupby
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, groupby, islice
 
 import av
 import numpy as np
+from av.audio.stream import AudioStream
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from triton_omni.engines import containers
+from triton_omni.engines.downmix import Downmix
 from triton_omni.protocol.errors import RequestError, Status, invalid
 
 Samples = NDArray[np.float32]  # [samples], mono, in [-1, 1]
 
-_FORMATS = "WAV, MP3, FLAC, Ogg, M4A, AAC or WebM"
-# FFmpeg also takes playlists and scripts, and opens the paths and addresses that they name.
-_OPTIONS = {
-    "format_whitelist": "wav,mp3,flac,ogg,mov,aac,matroska,avi,mpegts,gif",
-    "protocol_whitelist": "none",
-}
 _RATES = range(1_000, 768_001)  # the resampler's memory grows with the ratio of the rates
+PADDING_SECONDS = 0.2  # codecs pad, so a header may count a little more than is decoded
+_BLOCK_SAMPLES = 2**15
+_LOUDEST = 2.0**31  # some programs write integers' values into files of floats
+_MOST_JOINED = 1000  # files in one
+_AMR_SILENCE_BYTES = 6  # in a pause, a phone saves packets this short, which FFmpeg does not decode
 
 
 class _Unreadable(Exception):
     """Its text follows the name of the input."""
 
 
-def open_file(file: bytes) -> InputContainer:
-    return av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore")
+def too_long(name: str, max_seconds: float) -> RequestError:
+    return RequestError(Status.TOO_LARGE, f"{name} is too long: the limit is {max_seconds:g} seconds")
 
 
-def decode(files: Mapping[str, bytes | memoryview], rate: int, max_seconds: float) -> list[Samples]:
-    """Each file, by its name, as mono samples at `rate`. Together they may last `max_seconds`."""
+def packet_seconds(packet: av.Packet) -> float:
+    return float((packet.duration or 0) * (packet.time_base or 0))
+
+
+def least_seconds(file: bytes | memoryview, name: str, max_seconds: float) -> float:
+    """How long the file says it is, less any padding. Nothing is decoded, so it may be longer."""
+    seconds = 0.0
+    for part in _parts(file, name):
+        with _open(part, name) as (container, stream):
+            stated = containers.stated_seconds(part, container)
+            for duration in [stated] if stated else map(packet_seconds, container.demux(stream)):
+                seconds += duration
+                if seconds > max_seconds + PADDING_SECONDS:
+                    raise too_long(name, max_seconds)
+    return max(0.0, seconds - PADDING_SECONDS)
+
+
+def decode(
+    files: Mapping[str, bytes | memoryview],
+    rate: int,
+    max_seconds: float,
+    check: Callable[[float], None] = lambda _: None,
+) -> list[Samples]:
+    """Each file, by its name, as mono samples at `rate`. Together they may last `max_seconds`.
+
+    `check` is told the seconds decoded so far, and may raise to stop it.
+    """
     recordings = []
     seconds = 0.0
 
@@ -40,72 +67,109 @@ def decode(files: Mapping[str, bytes | memoryview], rate: int, max_seconds: floa
         for frame in frames:
             seconds += frame.samples / frame.sample_rate
             if seconds > max_seconds + 1e-3:
-                raise RequestError(
-                    Status.TOO_LARGE,
-                    f"{name} is too long: the limit is {max_seconds:g} seconds",
-                )
+                raise too_long(name, max_seconds)
+            check(seconds)
             yield frame
 
     for name, file in files.items():
-        try:
-            recordings.append(_resample(within_limit(_frames(bytes(file)), name), rate))
-        except _Unreadable as error:
-            raise invalid(f"{name} {error}") from None
-        except (av.FFmpegError, OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise invalid(f"{name} is not a whole {_FORMATS} file ({cause})") from None
+        pieces = []
+        for part in _parts(file, name):
+            with _open(part, name) as (container, stream):
+                # Files that were joined change their format midway, and a resampler takes only one.
+                runs = groupby(within_limit(_frames(part, container, stream), name), _format_of)
+                pieces += [_mix_and_resample(frames, rate) for _, frames in runs]
+        recordings.append(_within_full_scale(np.concatenate(pieces)))
     return recordings
 
 
-def _frames(file: bytes) -> Iterator[av.AudioFrame]:
-    if not file:
-        raise _Unreadable("is not a recording (the file is empty)")
-    with open_file(file) as container:
-        if not container.streams.audio:
-            raise _Unreadable("is not a recording (the file has no sound track)")
-        seconds, packets, damaged = 0.0, 0, 0
-        for packet in container.demux(container.streams.audio[0]):
-            packets += 1
-            try:
-                frames = packet.decode()
-            except av.InvalidDataError:
-                # Players skip these too: tags at the end of an MP3 file look like a damaged packet.
-                damaged += 1
-                continue
-            for frame in frames:
-                if frame.sample_rate not in _RATES:
-                    raise _Unreadable(f"is not a usable recording (its rate is {frame.sample_rate} Hz)")
-                seconds += frame.samples / frame.sample_rate
-                yield frame
-        if not seconds:
-            raise _Unreadable("is not a recording (the file holds no samples)")
-        if damaged > max(packets // 10, 1):
-            raise _Unreadable(f"is not whole ({damaged} of its {packets} packets are damaged)")
-        # Codecs pad, so a header may count a little more than is decoded.
-        if seconds < 0.95 * _promised_seconds(file, container, seconds) - 0.2:
-            raise _Unreadable(f"is not whole (the file is cut off after {seconds:.1f} seconds)")
+def _parts(file: bytes | memoryview, name: str) -> list[bytes]:
+    if not len(file):
+        raise invalid(f"{name} is not a recording (the file is empty)")
+    parts = list(islice(containers.joined_files(bytes(file)), _MOST_JOINED + 1))
+    if len(parts) > _MOST_JOINED:
+        raise RequestError(Status.TOO_LARGE, f"{name} is more than {_MOST_JOINED} files joined together")
+    return parts
 
 
-def _promised_seconds(file: bytes, container: InputContainer, decoded: float) -> float:
-    """The duration in the file's header, or 0 where it has none and FFmpeg would only guess."""
-    if file.startswith(b"RIFF"):
-        # A recorder that streams writes 0, or a number near 2**31 or 2**32.
-        size = int.from_bytes(file[4:8], "little")
-        return decoded * size / len(file) if size < 0x7FFF0000 else 0
-    kind, head = container.format.name, file[:4096]
-    if kind in ("aac", "ogg") or (kind == "mp3" and b"Xing" not in head and b"Info" not in head):
-        return 0
-    stream = container.streams.audio[0]
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0
+@contextmanager
+def _open(file: bytes, name: str) -> Iterator[tuple[InputContainer, AudioStream]]:
+    try:
+        with containers.open_file(file) as container:
+            if not container.streams.audio:
+                raise _Unreadable("is not a recording (the file has no sound track)")
+            yield container, container.streams.audio[0]
+    except _Unreadable as error:
+        raise invalid(f"{name} {error}") from None
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise invalid(
+            f"{name} is not a whole WAV, MP3, FLAC, Ogg, M4A or other audio file ({cause})"
+        ) from None
 
 
-def _resample(frames: Iterator[av.AudioFrame], rate: int) -> Samples:
-    parts = [np.zeros(0, np.float32)]
-    # Files that were joined change their format midway, and a resampler takes only one.
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
-        resampler = av.AudioResampler("flt", "mono", rate)
-        for frame in chain(alike, [None]):
-            parts += [np.array(mono.to_ndarray()[0], np.float32) for mono in resampler.resample(frame)]
-    return np.nan_to_num(np.concatenate(parts), copy=False).clip(-1, 1)
+def _frames(file: bytes, container: InputContainer, stream: AudioStream) -> Iterator[av.AudioFrame]:
+    seconds = 0.0
+    packets = damaged = 0
+    header_bytes = 0
+    for packet in container.demux(stream):
+        packets += 1
+        header_bytes = header_bytes or packet.pos or 0
+        try:
+            frames = _decode_packet(packet, stream)
+        except av.InvalidDataError:
+            # Players skip these too: tags at the end of an MP3 file look like a damaged packet.
+            damaged += 1
+            continue
+        for frame in frames:
+            if frame.sample_rate not in _RATES:
+                raise _Unreadable(f"is not a usable recording (its rate is {frame.sample_rate} Hz)")
+            seconds += frame.samples / frame.sample_rate
+            yield frame
+    if not seconds:
+        raise _Unreadable("is not a recording (the file holds no samples)")
+    if damaged > max(packets // 10, 1):
+        raise _Unreadable(f"is not whole ({damaged} of its {packets} packets are damaged)")
+    # FFmpeg guesses a duration for some files whose size is not the stated one.
+    size = containers.stated_bytes(file, container.format.name, header_bytes)
+    promised = containers.stated_seconds(file, container) if size is None else seconds * size / len(file)
+    if seconds < 0.95 * promised - PADDING_SECONDS:
+        raise _Unreadable(f"is not whole (the file is cut off after {seconds:.1f} seconds)")
+
+
+def _decode_packet(packet: av.Packet, stream: AudioStream) -> Iterable[av.AudioFrame]:
+    if 0 < packet.size <= _AMR_SILENCE_BYTES and stream.name in ("amrnb", "amrwb"):
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, stream.rate // 50), np.float32), "fltp", "mono")
+        silence.sample_rate = stream.rate
+        return [silence]
+    return packet.decode()
+
+
+def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _within_full_scale(samples: Samples) -> Samples:
+    if len(samples) and max(samples.max(), -samples.min()) > 1:
+        # Floats can pass full scale. A few stray samples are clipped, so that they silence nothing.
+        samples /= max(1, np.quantile(np.abs(samples), 0.9999, method="lower"))
+    return samples.clip(-1, 1, out=samples)
+
+
+def _mix_and_resample(frames: Iterator[av.AudioFrame], rate: int) -> Samples:
+    first = next(frames)
+    channels = first.layout.nb_channels
+    downmix = Downmix(channels)
+    blocks = av.AudioResampler("flt", frame_size=_BLOCK_SAMPLES)
+    resampler = av.AudioResampler("flt", "mono", rate)
+    resampled = []
+    for frame in chain([first], frames, [None]):
+        for block in blocks.resample(frame):
+            values = np.nan_to_num(block.to_ndarray().reshape(-1, channels), posinf=0, neginf=0)
+            total = downmix.add(values.clip(-_LOUDEST, _LOUDEST))
+            mono = av.AudioFrame.from_ndarray(total[None], "flt", "mono")
+            mono.sample_rate = first.sample_rate
+            resampled += resampler.resample(mono)
+    resampled += resampler.resample(None)
+    samples = np.concatenate([np.zeros(0, np.float32), *(each.to_ndarray()[0] for each in resampled)])
+    samples *= downmix.gain
+    return samples

@@ -1,6 +1,8 @@
 """Pictures from a request's bytes, and PNG files."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -26,6 +28,12 @@ _TURNS = dict(
 )
 
 register_heif_opener()
+
+
+def size(file: bytes | memoryview, name: str, max_pixels: int) -> tuple[int, int]:
+    """Width and height by the header, before any turn. Pillow decodes no more than that."""
+    with _open(file, name, max_pixels) as picture:
+        return picture.size
 
 
 def decode(file: bytes | memoryview, name: str, max_pixels: int, mode: str = "RGB") -> Image.Image:
@@ -54,10 +62,7 @@ def png(picture: Image.Image) -> bytes:
 
 def _read(file: bytes | memoryview, name: str, max_pixels: int) -> Image.Image:
     """RGB, or RGBA if it may be transparent. It makes few copies, since each holds the GIL."""
-    try:
-        picture: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)
-        if picture.width * picture.height > max_pixels:
-            raise Image.DecompressionBombError
+    with _open(file, name, max_pixels) as picture:
         picture.load()
         # Not `exif_transpose`, which writes the tags again, and fails on one that a camera got wrong.
         if turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1)):
@@ -66,6 +71,15 @@ def _read(file: bytes | memoryview, name: str, max_pixels: int) -> Image.Image:
             picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
         mode = "RGBA" if picture.has_transparency_data else "RGB"
         return picture if picture.mode == mode else picture.convert(mode)
+
+
+@contextmanager
+def _open(file: bytes | memoryview, name: str, max_pixels: int) -> Iterator[Image.Image]:
+    try:
+        picture = Image.open(io.BytesIO(file), formats=_FORMATS)
+        if picture.width * picture.height > max_pixels:
+            raise Image.DecompressionBombError
+        yield picture
     except Image.DecompressionBombError:
         raise RequestError(Status.TOO_LARGE, f"{name} has more than {max_pixels:,} pixels") from None
     except UnidentifiedImageError:

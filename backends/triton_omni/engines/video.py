@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 
 import av
@@ -13,7 +14,7 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 from PIL import Image
 
-from triton_omni.engines import audio
+from triton_omni.engines import audio, containers
 from triton_omni.protocol.errors import RequestError, Status, invalid
 from triton_omni.protocol.kinds import InputLimits
 
@@ -21,24 +22,50 @@ _MOST_FRAMES_IN_A_SECOND = 240
 
 
 class Film:
-    """Its length and size are found, and checked, from its packets and its first frame."""
+    """A video file. Its length and size are found, and checked, from its packets, before any is decoded."""
 
-    def __init__(self, file: bytes | memoryview, name: str, limits: InputLimits) -> None:
+    def __init__(
+        self,
+        file: bytes | memoryview,
+        name: str,
+        limits: InputLimits,
+        check: Callable[[float], None] = lambda _: None,
+    ) -> None:
+        """`check` is told the seconds of frames or of sound decoded so far, and may raise to stop it."""
         self._file, self._name, self._limits = bytes(file), name, limits
+        self._check = check
+        self._sound_at: float | None = None  # seconds after the first frame, if there is any sound
+        self._sound_seconds = 0.0
         with self._open() as (container, stream):
-            self._sound_at: float | None = None  # seconds after the first frame, if there is any sound
             self.seconds = self._measure(container, stream)
-        with self._open() as (container, stream):
-            if (first := next(container.decode(stream), None)) is None:
-                raise invalid(f"{name} is not a video (it holds no frames)")
-            width, height = round(first.width * (stream.sample_aspect_ratio or 1)) or 1, first.height
-            self._turns = round(first.rotation / 90) % 4  # counter-clockwise
-            self.size = (height, width) if self._turns % 2 else (width, height)
+            self._pixel_aspect = stream.sample_aspect_ratio or 1
+            self.stated_size = self._shown_size(stream.width, stream.height)  # before any turn
 
-    def frames(
-        self, times: Iterable[float], size: tuple[int, int], check: Callable[[], None] = lambda: None
-    ) -> NDArray[np.uint8]:
-        """What is on show at each time, upright: [times, height, width, 3]. `check` may raise, to stop it."""
+    @property
+    def least_sound_seconds(self) -> float:
+        return max(0.0, self._sound_seconds - audio.PADDING_SECONDS)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Of the first frame, upright."""
+        (width, height), turns = self._first_frame
+        return (height, width) if turns % 2 else (width, height)
+
+    @cached_property
+    def _first_frame(self) -> tuple[tuple[int, int], int]:
+        """Its size, and the quarter turns, counter-clockwise, that make it upright."""
+        with self._open() as (container, stream):
+            first = next(container.decode(stream), None)
+            if first is None:
+                raise invalid(f"{self._name} is not a video (it holds no frames)")
+            return self._shown_size(first.width, first.height), round(first.rotation / 90) % 4
+
+    def _shown_size(self, width: int, height: int) -> tuple[int, int]:
+        return round(width * self._pixel_aspect) or 1, height
+
+    def frames(self, times: Iterable[float], size: tuple[int, int]) -> NDArray[np.uint8]:
+        """What is on show at each time, upright: [times, height, width, 3]."""
+        _, turns = self._first_frame
         pictures = []
         with self._open() as (container, stream):
             stream.thread_type = "AUTO"
@@ -47,9 +74,9 @@ class Film:
             start, coming = shown.time or 0, next(decoded, None)
             for time in times:
                 while coming is not None and (coming.time or 0) - start <= time + 1e-3:
-                    check()
+                    self._check(min(time, self.seconds))
                     shown, coming = coming, next(decoded, None)
-                picture = shown.to_image().rotate(90 * self._turns, expand=True)
+                picture = shown.to_image().rotate(90 * turns, expand=True)
                 pictures.append(np.asarray(picture.resize(size, Image.Resampling.BICUBIC)))
         return np.stack(pictures)
 
@@ -57,7 +84,7 @@ class Film:
         if self._sound_at is None:
             return None
         named = {f"the sound of {self._name}": self._file}
-        (samples,) = audio.decode(named, rate, self._limits.max_video_seconds + 1)
+        (samples,) = audio.decode(named, rate, self._limits.max_video_seconds + 1, self._check)
         return np.pad(samples, (round(self._sound_at * rate) if self._sound_at > 0.1 else 0, 0))
 
     def _measure(self, container: InputContainer, stream: VideoStream) -> float:
@@ -68,13 +95,14 @@ class Film:
             if packet.size and packet.stream.type == "audio":
                 if self._sound_at is None:
                     self._sound_at = float((packet.pts or 0) * (packet.time_base or 0))
+                self._sound_seconds += audio.packet_seconds(packet)
+                if self._sound_seconds > most + 1:
+                    raise audio.too_long(f"the sound of {self._name}", most)
             elif packet.size:
                 at, count = (packet.pts if packet.pts is not None else packet.dts) or 0, count + 1
                 start, end = min(start, at), max(end, at + (packet.duration or 0))
                 if (end - start) * base > most + 0.1 or count > most * _MOST_FRAMES_IN_A_SECOND:
-                    raise RequestError(
-                        Status.TOO_LARGE, f"{self._name} is too long: the limit is {most} seconds"
-                    )
+                    raise audio.too_long(self._name, most)
         if self._sound_at is not None and count:
             self._sound_at = min(self._sound_at - start * base, most)
         seconds = max((end - start) * base if count else 0, 1e-3)
@@ -91,7 +119,7 @@ class Film:
         if not self._file:
             raise invalid(f"{name} is not a video (the file is empty)")
         try:
-            with audio.open_file(self._file) as container:
+            with containers.open_file(self._file) as container:
                 # A song's cover counts as a video stream.
                 streams = [
                     s for s in container.streams.video if not s.disposition & s.disposition.attached_pic
@@ -106,9 +134,7 @@ class Film:
                 yield container, streams[0]
         except (av.FFmpegError, OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise invalid(
-                f"{name} is not a whole MP4, MOV, WebM, MKV, AVI, TS or GIF file ({cause})"
-            ) from None
+            raise invalid(f"{name} is not a whole MP4, MOV, WebM or other video file ({cause})") from None
 
 
 def mp4(frames: NDArray[np.uint8], fps: float, sound: NDArray[np.float32] | None, sample_rate: int) -> bytes:

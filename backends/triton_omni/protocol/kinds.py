@@ -24,6 +24,8 @@ class InputLimits(Struct, frozen=True):
     max_image_pixels: Annotated[int, Meta(ge=1, le=178_000_000)] = 80_000_000  # Pillow opens no more
     max_audio_seconds: Count = 600
     max_video_seconds: Count = 600
+    max_total_pixels: Annotated[int, Meta(ge=1)] = 800_000_000  # 64 photos of 12 megapixels
+    max_total_seconds: Count = 7200  # of audio and video; a conversation resends all its turns
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A file as the block of a prompt that Qwen's omni thinkers were trained on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from triton_omni.engines import audio, images, video
+from triton_omni.engines.budget import MediaBudget
 from triton_omni.engines.thinker.prompt import Block, Feature, Placed
 from triton_omni.protocol.errors import SetupError, invalid
 from triton_omni.protocol.kinds import StageConfig
@@ -52,32 +53,56 @@ class Senses:
         self._video_tokens = options.max_video_tokens or context // 4
         self.shown = {"max_image_tokens": self._image_tokens, "max_video_tokens": self._video_tokens}
 
-    def read(self, media: Media, key: str, check: Callable[[], None]) -> Block:
-        file, name = media.file.data, media.name
+    def budget(self, media: Sequence[Media], check: Callable[[], None]) -> MediaBudget:
+        return MediaBudget(media, self._limits, check)
+
+    def least_tokens(self, media: Media, budget: MediaBudget) -> int:
+        """The length of the file's block, or a little less, by its header."""
+        tokens = 0
+        if media.modality == "image":
+            tokens = math.prod(self._image_size(budget.sizes[media], media.name)) // self._unit**2
+        elif media.modality == "video" and all(budget.sizes[media]):
+            grids, _, size = self._grids(budget.video_seconds[media], budget.sizes[media], media.name)
+            tokens = grids * math.prod(size) // self._unit**2
+        frames = int(budget.audio_seconds.get(media, 0) * self._mels.sampling_rate) // self._mels.hop_length
+        return tokens + (self._layout.audio_tokens(frames) if frames else 0)
+
+    def read(self, media: Media, key: str, budget: MediaBudget | Callable[[], None]) -> Block:
+        if not isinstance(budget, MediaBudget):
+            budget = self.budget([media], budget)
         if media.modality == "video":
-            return self._video(file, name, key, check)
+            return self._video(budget.film(media), media.name, key)
         if media.modality == "audio":
-            (samples,) = audio.decode({name: file}, self._mels.sampling_rate, self._limits.max_audio_seconds)
-            return self._block(self._sound(samples, key))
-        picture = images.decode(file, name, self._limits.max_image_pixels)
-        least = self._pictures.size["shortest_edge"] // self._unit**2
-        picture = picture.resize(
-            self._fitted(picture.size, least, self._image_tokens, name), Image.Resampling.BICUBIC
-        )
+            return self._block(self._sound(budget.samples(media, self._mels.sampling_rate), key))
+        picture = images.decode(media.file.data, media.name, self._limits.max_image_pixels)
+        picture = picture.resize(self._image_size(picture.size, media.name), Image.Resampling.BICUBIC)
         return self._block(self._sight("image", np.asarray(picture)[None], key))
 
-    def _video(self, file: bytes | memoryview, name: str, key: str, check: Callable[[], None]) -> Block:
-        """Two frames a second. A long video gets smaller frames, and then fewer."""
-        film = video.Film(file, name, self._limits)
-        least, most = (min(tokens, self._video_tokens) for tokens in _FRAME_TOKENS)
-        seconds_per_grid = math.ceil(film.seconds / (self._video_tokens // least))
-        grids = math.ceil(film.seconds / seconds_per_grid - 1e-6) or 1
-        size = self._fitted(film.size, least, min(most, self._video_tokens // grids), name)
-        frames = film.frames(np.arange(2 * grids) * seconds_per_grid / 2, size, check)
+    def _video(self, film: video.Film, name: str, key: str) -> Block:
+        grids, seconds_per_grid, size = self._grids(film.seconds, film.size, name)
+        frames = film.frames(np.arange(2 * grids) * seconds_per_grid / 2, size)
         sight = self._sight("video", frames, key, seconds_per_grid)
         if (samples := film.sound(self._mels.sampling_rate)) is None:
             return self._block(sight)
         return self._interleaved(self._block(sight), self._block(self._sound(samples, key[::-1])))
+
+    def _image_size(self, size: tuple[int, int], name: str) -> tuple[int, int]:
+        least = self._pictures.size["shortest_edge"] // self._unit**2
+        return self._fitted(size, least, self._image_tokens, name)
+
+    def _grids(self, seconds: float, size: tuple[int, int], name: str) -> tuple[int, int, tuple[int, int]]:
+        """A video's count of grids, the seconds of each, and their size.
+
+        Two frames a second. A long video gets smaller frames, and then fewer.
+        """
+        least, most = (min(tokens, self._video_tokens) for tokens in _FRAME_TOKENS)
+        seconds_per_grid = math.ceil(seconds / (self._video_tokens // least))
+        grids = math.ceil(seconds / seconds_per_grid - 1e-6) or 1
+        return (
+            grids,
+            seconds_per_grid,
+            self._fitted(size, least, min(most, self._video_tokens // grids), name),
+        )
 
     def _fitted(self, size: tuple[int, int], least: int, most: int, name: str) -> tuple[int, int]:
         area = self._unit**2

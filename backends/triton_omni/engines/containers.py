@@ -1,0 +1,87 @@
+"""The file formats that FFmpeg may open, and what their headers say where FFmpeg would guess."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+import av
+from av.container import InputContainer
+
+# FFmpeg's names of the formats whose header states their duration.
+_TIMED = "wav,w64,aiff,caf,au,flac,mov,matroska,avi,asf,ape,wv,tta,tak,dsf,nistsphere,mxf"
+# Of the others, it guesses the duration from the first packets.
+_UNTIMED = "mp3,aac,loas,ogg,amr,dss,qcp,gsm,ilbc,ac3,eac3,dts,voc,sox,ircam,iff,oma,rm,flv,mpeg,mpegts,gif"
+# FFmpeg also takes playlists and scripts, and opens the paths and addresses that they name.
+_OPTIONS = {"format_whitelist": f"{_TIMED},{_UNTIMED}", "protocol_whitelist": "none"}
+
+# Where a header states the file's size, or the size of the sound that follows.
+_SIZES: dict[str, tuple[bytes, Literal["little", "big"]]] = {
+    "wav": (rb"\ARIFF(.{4})", "little"),
+    "avi": (rb"\ARIFF(.{4})", "little"),
+    "aiff": (rb"\AFORM(.{4})", "big"),
+    "w64": (rb"\Ariff.{12}(.{8})", "little"),
+    "caf": (rb"data(\0{4}.{4})", "big"),
+    "asf": (rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", "little"),
+    "mp3": (rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", "big"),
+}
+_UNKNOWN_SIZE = 0x7F000000  # a recorder that streams writes 0, or a number near 2**31 or 2**32
+_OGG_FIRST_PAGE = b"OggS\0\x02" + bytes(8)
+_OGG_LAST_PAGE = 4  # a bit of a page's sixth byte
+
+
+def open_file(file: bytes) -> InputContainer:
+    return av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore")
+
+
+def stated_seconds(file: bytes, container: InputContainer) -> float:
+    """The duration of the first sound track by the header, or 0 where it has none."""
+    name = container.format.name.partition(",")[0]
+    if name not in _TIMED.split(",") or (name == "aiff" and not stated_bytes(file, name, 8)):
+        return 0
+    stream = container.streams.audio[0]
+    if stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    return (container.duration or 0) / av.time_base if len(container.streams) == 1 else 0
+
+
+def stated_bytes(file: bytes, format_name: str, header_bytes: int) -> int | None:
+    """About the file's size by its header; 0 if it is left open, and None if it states none."""
+    if format_name not in _SIZES:
+        return None
+    pattern, byte_order = _SIZES[format_name]
+    found = re.compile(pattern, re.DOTALL).search(file, 0, header_bytes)
+    if found is None:
+        return None
+    size = int.from_bytes(found[1], byte_order)
+    return found.start() + size if size < _UNKNOWN_SIZE else 0
+
+
+def joined_files(file: bytes) -> Iterator[bytes]:
+    """The WAV, AIFF or Ogg files that were joined to make this one, of which FFmpeg may read one only."""
+    start = 0
+    for end in _ogg_joints(file) if file.startswith(b"OggS") else _chunk_joints(file):
+        yield file[start:end]
+        start = end
+    yield file[start:]
+
+
+def _chunk_joints(file: bytes) -> Iterator[int]:
+    magic = file[:4]
+    start = 0
+    while magic in (b"RIFF", b"FORM"):
+        size = int.from_bytes(file[start + 4 : start + 8], "little" if magic == b"RIFF" else "big")
+        end = start + 8 + size
+        start = file.find(magic, end, end + 5)  # an odd size may be padded
+        # A large AVI goes on in chunks of another type.
+        if start < 0 or file[start + 8 : start + 12] != file[8:12]:
+            return
+        yield start
+
+
+def _ogg_joints(file: bytes) -> Iterator[int]:
+    """A file of several tracks starts with a first page for each, so one counts only after a last page."""
+    for found in re.finditer(_OGG_FIRST_PAGE, file):
+        previous = file.rfind(b"OggS", 0, found.start())
+        if previous >= 0 and file[previous + 5] & _OGG_LAST_PAGE:
+            yield found.start()
