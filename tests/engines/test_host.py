@@ -1,10 +1,13 @@
 """A link and a host, joined in one process."""
 
 import os
+import signal
+import subprocess
 import threading
 import time
 from queue import SimpleQueue
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +19,7 @@ from triton_omni.protocol import wire
 from triton_omni.protocol.errors import RequestError, unavailable
 from triton_omni.protocol.messages import (
     Abort,
+    Array,
     Failed,
     Identity,
     Image,
@@ -24,7 +28,17 @@ from triton_omni.protocol.messages import (
     Span,
     StageInfo,
     Start,
+    Text,
 )
+
+GARBLED = {
+    "half a character": Text("half a character", "\ud83d"),
+    "a numpy number": Text("a numpy number", "a", tokens=np.int64(1)),
+    "a number of 70 bits": Text("a number of 70 bits", "a", tokens=2**70),
+    "the wrong type": Text("the wrong type", None),
+    "an array of no bytes": Image("an array of no bytes", Array("uint8", (1,), "a"), 0, 0),
+    "a strided array": Image("a strided array", Array("uint8", (2,), memoryview(b"abcd")[::2]), 0, 0),
+}
 
 
 class Echo:
@@ -34,6 +48,7 @@ class Echo:
 
     def __init__(self):
         self.jobs, self.gate, self.steps = [], threading.Event(), 0
+        self.waiting = threading.Event()
 
     def add(self, job):
         self.jobs.append(job)
@@ -53,7 +68,15 @@ class Echo:
                     job.emit(Span(job.id, "rows", 0, 1, placed_array(torch.ones(1, 4))))
                     job.finish("stop")
                 case "hang":
+                    self.waiting.set()
                     self.gate.wait(30)
+                    job.finish("stop")
+                case "garble":
+                    job.emit(GARBLED[job.id])
+                    job.emit(Text(job.id, "after"))
+                case "miscount":
+                    job.completion_tokens = np.int64(1)
+                    job.finish("stop")
                 case "spin":
                     while not self.gate.is_set():
                         sum(range(1000))
@@ -66,15 +89,22 @@ class Echo:
 
 
 class Pair:
-    def __init__(self):
+    def __init__(self, max_step_seconds):
         self.stage, self.heard, self.sizes, self.beats = Echo(), SimpleQueue(), [], []
         self.wire_is_whole = threading.Event()
         self.wire_is_whole.set()
         self.host = Host(
-            lambda: self.stage, "cpu", "secret", Identity("echo", "", {}, 1), 3, self.beats.append
+            lambda: self.stage, "cpu", "secret", Identity("echo", "", {}, 1), max_step_seconds, self.beat
         )
         self.link = Link("echo", self.carry, "secret", self.hear, max_bytes=2**24)
         self.link.meet(5)
+
+    def beat(self, host):
+        self.beats.append(host)
+
+    def beats_again(self, times):
+        enough = len(self.beats) + times
+        eventually(lambda: self.link.watch() or len(self.beats) >= enough, seconds=10)
 
     def carry(self, packet):
         self.wire_is_whole.wait()
@@ -101,10 +131,10 @@ class Pair:
 
 
 @pytest.fixture
-def pair(monkeypatch):
+def pair(monkeypatch, request):
     monkeypatch.setattr(wire, "SILENCE_SECONDS", 2.0)
     monkeypatch.setattr(wire, "HEARTBEAT_SECONDS", 0.1)
-    yield (pair := Pair())
+    yield (pair := Pair(max_step_seconds=getattr(request, "param", 60)))
     pair.stage.gate.set(), pair.wire_is_whole.set()
     pair.link.close(), pair.host.close()
 
@@ -150,8 +180,9 @@ def test_when_the_wire_is_cut_both_ends_hold_little_give_up_and_meet_again(pair)
 
 @pytest.mark.parametrize(
     ("then", "cause"),
-    [("hang", "it hangs in a step"), ("spin", "max_step_seconds (3)"), ("break", "a shard failed")],
+    [("hang", "max_step_seconds (0.5)"), ("spin", "max_step_seconds (0.5)"), ("break", "a shard failed")],
 )
+@pytest.mark.parametrize("pair", [0.5], indirect=True)
 def test_a_stage_that_cannot_go_on_fails_its_jobs_and_stops_beating(pair, then, cause):
     pair.start("innocent", "wait"), pair.start("guilty", then)
     for failed in (pair.next(), pair.next()):
@@ -159,6 +190,85 @@ def test_a_stage_that_cannot_go_on_fails_its_jobs_and_stops_beating(pair, then, 
     pair.beats.clear()
     time.sleep(0.4)
     assert (pair.beats, pair.link.state) == ([], "down")
+
+
+def test_a_step_that_waits_for_longer_than_a_link_may_be_silent_is_no_hang(pair):
+    pair.start("patient", "hang")
+    assert pair.stage.waiting.wait(10)
+    pair.beats_again(9)  # four a second
+    pair.stage.gate.set()
+    assert pair.next().reason == "stop"
+
+
+def test_a_step_that_waits_while_one_of_its_stages_processes_is_frozen_is_a_hang(pair):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as shard:
+        shard.send_signal(signal.SIGSTOP)
+        try:
+            pair.start("stuck", "hang")
+            failed = pair.next()
+        finally:
+            shard.kill()
+    assert failed.status == 503 and "one of its processes is frozen" in failed.message
+
+
+def test_a_message_that_cannot_be_sent_fails_its_own_job_and_no_other(pair):
+    pair.start("innocent", "wait")
+    for job, then in [*((job, "garble") for job in GARBLED), ("its end", "miscount")]:
+        pair.start(job, then)
+        failed = pair.next()
+        assert (failed.job, failed.status, "cannot be sent" in failed.message) == (job, 500, True)
+        assert [each.id for each in pair.stage.jobs] == ["innocent"]
+    pair.link.send(Abort("innocent"))
+    assert pair.next().reason == "abort"
+
+
+def test_a_link_refuses_a_message_that_it_cannot_send_and_keeps_its_other_jobs(pair):
+    pair.start("innocent", "wait")
+    for then in ("\ud83d", 2**70, object()):
+        with pytest.raises(RequestError, match="500 internal: a Start cannot be sent"):
+            pair.start("guilty", then)
+    pair.link.send(Abort("innocent"))
+    assert (pair.next().reason, pair.link.jobs) == ("abort", [])
+
+
+def test_a_host_outlives_a_beat_that_raises(pair, monkeypatch):
+    faults = [KeyError()]
+
+    def beat(host):
+        if faults:
+            raise faults.pop()
+        pair.beat(host)
+
+    monkeypatch.setattr(pair.host, "_beat", beat)
+    eventually(lambda: not faults)
+    pair.beats_again(1)
+    pair.start("next", "stop")
+    assert pair.next().reason == "stop"
+
+
+def test_a_host_outlives_a_caller_whose_answer_raises(pair):
+    def respond(packet):
+        asked.set()
+        raise RuntimeError
+
+    asked = threading.Event()
+    pair.host.call(*wire.encode(wire.Call(wire.VERSION, "secret", "other", hello=True, listen=True)), respond)
+    assert asked.wait(10)
+    pair.start("next", "stop")
+    assert pair.next().reason == "stop"
+
+
+def test_a_link_outlives_a_delivery_that_raises(pair, monkeypatch):
+    def deliver(link, messages):
+        raised.append(messages)
+        raise RuntimeError
+
+    raised = []
+    with monkeypatch.context() as patch:
+        patch.setattr(pair.link, "_deliver", deliver)
+        pair.host._forget(*pair.host._callers)
+        eventually(lambda: raised)
+    eventually(lambda: pair.link.state == "ready", seconds=10)
 
 
 def test_sleep_waits_for_running_jobs_and_takes_no_new_ones(pair):

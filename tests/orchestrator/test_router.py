@@ -70,6 +70,19 @@ def test_a_replica_that_dies_fails_what_it_had_answered_and_the_rest_moves_once(
     assert poison.error.status == 503 and not third.jobs
 
 
+def test_a_fault_with_one_request_or_one_remote_does_not_reach_the_threads_that_all_share(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("can't start new thread")
+
+    world = World()
+    drafting, plain = world.ask(input_open=True), world.ask()
+    world.control("streaming_update", {"text_input": [b"more " * 20]}, request_id=drafting.id)
+    monkeypatch.setattr(world.replicas["thinker_0"], "send", broken)  # for the draft that waits
+    monkeypatch.setattr(world.router.remotes, "tick", broken)
+    world.run()
+    assert (drafting.error.status, plain.chunks(), world.router.active) == (500, [[0], [1], [2]], 0)
+
+
 def test_without_a_stage_only_the_requests_that_need_it_are_refused():
     (world := World()).replicas["code2wav_0"].kill()
     spoken, written = world.ask(), world.ask(modalities=["text"])

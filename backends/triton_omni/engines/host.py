@@ -16,6 +16,7 @@ from triton_omni.engines.stage import Stage
 from triton_omni.engines.worker import Worker
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import unavailable
+from triton_omni.protocol.faults import logged
 from triton_omni.protocol.messages import Abort, Closing, FromStage, Identity, Opening, Placed
 from triton_omni.protocol.wire import Answer, Backlog, Call, Packet
 
@@ -139,7 +140,8 @@ class Host:
         next_tick = 0.0
         while not self._closed:
             if (now := time.monotonic()) >= next_tick:
-                self._tick()
+                with logged():
+                    self._tick()
                 next_tick = now + _TICK_SECONDS
             with self._changed:
                 due = [
@@ -150,12 +152,16 @@ class Host:
                 if not due and not self._closed:
                     self._changed.wait(next_tick - time.monotonic())
             for name, caller, respond, messages in due:
-                if not caller.leaving:
-                    caller.leaving.extend(wire.encode(Answer(messages)))
-                try:
-                    respond(caller.leaving.popleft())
-                except ConnectionError:
-                    self._forget(name)
+                self._answer(name, caller, respond, messages)
+
+    def _answer(self, name: str, caller: _Caller, respond: Respond, messages: list[FromStage]) -> None:
+        """A caller that may have missed a message is forgotten, so its jobs fail at both ends."""
+        with logged():
+            if not caller.leaving:
+                caller.leaving.extend(wire.encode(Answer(messages)))
+            respond(caller.leaving.popleft())
+            return
+        self._forget(name)
 
     def _next_for(self, caller: _Caller) -> tuple[Respond, list[FromStage]]:
         assert caller.listener
@@ -181,4 +187,5 @@ class Host:
             self._changed.notify_all()
         self._worker.submit(name, aborts)
         if caller.listener:
-            caller.listener(_NOTHING)
+            with logged():
+                caller.listener(_NOTHING)

@@ -1,6 +1,5 @@
 """Telling a step that hangs from one that is only long."""
 
-import threading
 import time
 from contextlib import suppress
 
@@ -10,13 +9,15 @@ from triton_omni.protocol import wire
 
 
 class Pulse:
-    """Made on the thread that it watches, which works inside `with pulse:`. Another thread calls `hang`."""
+    """A watchdog for the thread that works inside `with pulse:`. Another thread calls `hang`.
+
+    A thread that waits for a slow disk or network looks like one that is deadlocked, so an idle thread is
+    no sign of a hang.
+    """
 
     def __init__(self, max_step_seconds: float) -> None:
-        self._most = max_step_seconds
-        self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._max_step_seconds = max_step_seconds
         self._since: float | None = None
-        self._looked_at = self._own = self._helpers = self._still = 0.0
 
     def __enter__(self) -> None:
         self._since = time.monotonic()
@@ -25,23 +26,22 @@ class Pulse:
         self._since = None
 
     def hang(self) -> str | None:
-        """A thread that waits for a GPU spins, so one that uses no CPU waits for what will not come."""
-        since, now, own = self._since, time.monotonic(), time.clock_gettime(self._clock)
-        # Not the whole gap, in which this process may have been suspended.
-        self._still = 0.0 if since is None or own > self._own else self._still + min(now - self._looked_at, 1)
-        self._looked_at, self._own = now, own
-        if self._still > 1 and abs((helpers := _cpu_of_children()) - self._helpers) > 0.2:
-            self._still, self._helpers = 0.0, helpers  # it waits for shards, or for vLLM's workers
-        if self._still > wire.SILENCE_SECONDS - 1:
-            return "it hangs in a step"
-        if since is not None and now - since > self._most:
-            return f"one step has taken more than max_step_seconds ({self._most:g})"
+        """Why the running step will not end, or None if it may."""
+        since = self._since
+        if since is None:
+            return None
+        seconds = time.monotonic() - since
+        if seconds > self._max_step_seconds:
+            return f"one step has taken more than max_step_seconds ({self._max_step_seconds:g})"
+        if seconds > wire.SILENCE_SECONDS - 1 and _has_frozen_child():
+            return "it hangs in a step, and one of its processes is frozen"
         return None
 
 
-def _cpu_of_children() -> float:
-    seconds = 0.0
+def _has_frozen_child() -> bool:
+    """Whether a shard, or a worker of vLLM's, has been stopped."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            seconds += sum(child.cpu_times()[:2])
-    return seconds
+            if child.status() == psutil.STATUS_STOPPED:
+                return True
+    return False

@@ -73,7 +73,7 @@ class Job:
     def fail(self, error: Exception) -> None:
         """With `503`, the stage says that it cannot go on, and its process is replaced."""
         error = as_request_error(error)
-        self._end(Failed(self.id, error.status, error.message.encode(errors="backslashreplace").decode()))
+        self._end(Failed(self.id, error.status, error.message))
 
     @contextmanager
     def guard(self) -> Iterator[None]:

@@ -9,13 +9,25 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 import torch
+from msgspec.structs import replace
 
 from triton_omni.engines.figures import Figures, Tally
 from triton_omni.engines.pulse import Pulse
 from triton_omni.engines.resident import Resident
 from triton_omni.engines.stage import Job, Stage, Steerable
-from triton_omni.protocol.errors import Status, as_request_error, out_of_time
-from triton_omni.protocol.messages import Abort, Failed, FromStage, Operate, Report, Start, Steer, ToStage
+from triton_omni.protocol import wire
+from triton_omni.protocol.errors import RequestError, Status, as_request_error, out_of_time
+from triton_omni.protocol.messages import (
+    Abort,
+    Closing,
+    Failed,
+    FromStage,
+    Operate,
+    Report,
+    Start,
+    Steer,
+    ToStage,
+)
 
 
 class Worker:
@@ -106,12 +118,14 @@ class Worker:
     def _handle(self, caller: str, message: ToStage, arrived: float) -> None:
         job = self._jobs.get(message.job)
         if isinstance(message, Operate):
-            self._resident.operate(message, arrived, lambda made: self._made[caller].append(made))
+            self._resident.operate(message, arrived, partial(self._collect_end, caller))
         elif isinstance(message, Start) and self.report.state == "asleep":
             self._made[caller].append(Failed(message.job, Status.STAGE_UNAVAILABLE, "it is asleep"))
         elif isinstance(message, Start):
             if job is None:
-                self._jobs[message.job] = job = Job(message, partial(self._collect, caller), arrived)
+                self._jobs[message.job] = job = Job(
+                    message, partial(self._collect, caller, message.job), arrived
+                )
                 with job.guard(), self._pulse:
                     self._resident.stage.add(job)
         elif job is None or job.ended:
@@ -120,14 +134,35 @@ class Worker:
             job.finish("abort")
         elif isinstance(message, Steer):
             if isinstance(stage := self._resident.stage, Steerable):
-                with job.guard():
+                with job.guard(), self._pulse:
                     stage.steer(job, message)
         else:
             with job.guard(), self._pulse:
                 self._resident.stage.feed(job, message)
 
-    def _collect(self, caller: str, message: FromStage) -> None:
+    def _collect(self, caller: str, job_id: str, message: FromStage) -> None:
+        """Take what a job has made. A message that cannot be sent fails the job."""
+        if isinstance(message, Closing):
+            self._collect_end(caller, message)
+            self._check_health(message)
+            return
+        try:
+            wire.check_sendable(message)
+            self._made[caller].append(message)
+        except RequestError as error:
+            if job := self._jobs.get(job_id):  # a stage's other threads may outlast it
+                job.fail(error)
+
+    def _collect_end(self, caller: str, message: Closing) -> None:
+        if isinstance(message, Failed):  # its text may quote half a character
+            message = replace(message, message=message.message.encode(errors="backslashreplace").decode())
+        try:
+            wire.check_sendable(message)
+        except RequestError as error:
+            message = Failed(message.job, error.status, error.message)
         self._made[caller].append(message)
+
+    def _check_health(self, message: Closing) -> None:
         if isinstance(message, Failed) and message.status is Status.STAGE_UNAVAILABLE:
             self._broken = message.message
         elif isinstance(message, Failed) and self._device.startswith("cuda"):

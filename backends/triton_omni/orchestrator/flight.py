@@ -96,8 +96,7 @@ class Flight:
 
     def hear(self, replica: Replica, stage: str, message: FromStage) -> None:
         if choice := self._choices.get(message.job):
-            with self.guard():
-                self._hear(choice, replica, stage, message)
+            self._hear(choice, replica, stage, message)
             if isinstance(message, Data):
                 return
         elif steering := self._steerings.get(message.job):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from triton_omni.pipeline.identity import difference
 from triton_omni.protocol import wire
 from triton_omni.protocol.errors import RequestError, Status, invalid, unavailable
+from triton_omni.protocol.faults import logged
 from triton_omni.protocol.messages import (
     Abort,
     Closing,
@@ -89,6 +90,7 @@ class Link:
             return list(self._session.jobs) if self._session else []
 
     def send(self, message: ToStage) -> None:
+        wire.check_sendable(message)
         with self._changed:
             session, opens = self._session, isinstance(message, Opening)
             if session is None and opens:
@@ -97,12 +99,12 @@ class Link:
                 return  # the job's end is on its way
             if session.queue.bytes > self._max_bytes and not isinstance(message, Abort):
                 raise RequestError(Status.OVERLOADED, f"{self.name} cannot take data as fast as it comes")
+            if not session.listening:  # first, so that nothing is queued if no thread can start
+                threading.Thread(target=self._listen, args=(session,), daemon=True).start()
+                session.listening = True
             session.jobs.add(message.job)
             session.queue.add(message)
             self._changed.notify_all()
-            if not session.listening:
-                session.listening = True
-                threading.Thread(target=self._listen, args=(session,), daemon=True).start()
 
     def meet(self, seconds: float) -> None:
         """Triton may say that it is ready between two greetings of a replica that has just loaded."""
@@ -226,7 +228,8 @@ class Link:
                 self._session, self.cause = None, cause
             jobs, session.jobs, session.queue = session.jobs, set(), Backlog()
             self._changed.notify_all()
-        self._deliver(self, [Failed(job, Status.STAGE_UNAVAILABLE, cause) for job in jobs])
+        with logged():
+            self._deliver(self, [Failed(job, Status.STAGE_UNAVAILABLE, cause) for job in jobs])
 
 
 def _cause(error: Exception) -> str:

@@ -4,7 +4,8 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from triton_omni.orchestrator import control, surveys
@@ -22,6 +23,7 @@ from triton_omni.orchestrator.replicas import Replica, Replicas
 from triton_omni.orchestrator.request import Request, parse_request
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, Status, as_request_error, unavailable
+from triton_omni.protocol.faults import logged
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.messages import FromStage
 
@@ -64,6 +66,11 @@ class Router:
     def ready(self) -> bool:
         return not self.draining and self.replicas.ready
 
+    @property
+    def serving(self) -> bool:
+        """Whether some request can be served, although a stage may be down."""
+        return not self.draining and bool(surveys.routes(self._planner, self.replicas))
+
     def submit(self, received: Received, client: Client) -> str | None:
         """The id by which to cancel it, if it is a request that was admitted."""
         fields: dict[str, Any] = {}
@@ -91,8 +98,8 @@ class Router:
             for message in messages:
                 work_id = message.job.partition("/")[0]
                 if work := self._flights.get(work_id) or self._operations.get(work_id):
-                    work.hear(replica, stage, message)
-                    self._close_if_over(work)
+                    with self._attending(work):
+                        work.hear(replica, stage, message)
 
     def cancel(self, request_id: str) -> None:
         """For a client that has gone."""
@@ -109,13 +116,21 @@ class Router:
     def tick(self) -> None:
         now = time.monotonic()
         with self._lock:
-            self.remotes.tick()
+            with logged():
+                self.remotes.tick()
             works: list[Flight | Collective] = [*self._flights.values(), *self._operations.values()]
             for work in works:
-                if isinstance(work, Flight) and self._closes_at is not None and now > self._closes_at:
-                    work.fail(self._drain_error("the server has shut down"))
-                work.tick(now)
-                self._close_if_over(work)
+                with self._attending(work):
+                    if isinstance(work, Flight) and self._closes_at is not None and now > self._closes_at:
+                        work.fail(self._drain_error("the server has shut down"))
+                    work.tick(now)
+
+    @contextmanager
+    def _attending(self, work: Flight | Collective) -> Iterator[None]:
+        """A block of one request's work on a thread that all share. A fault in it harms no other."""
+        with work.guard() if isinstance(work, Flight) else logged():
+            yield
+        self._close_if_over(work)
 
     def _admit(self, received: Received, client: Client) -> str:
         self._check_room(1, 0)  # before the cost of parsing
@@ -165,7 +180,9 @@ class Router:
         with self._lock:
             match message:
                 case control.Describe():
-                    described = surveys.description(self._pipeline, self._planner, self.replicas)
+                    described = surveys.description(
+                        self._pipeline, self._planner, self.replicas, self.draining
+                    )
                     answer(client, "description", **described)
                 case control.AbortRequests():
                     self._abort(message.request_ids, client)

@@ -97,6 +97,29 @@ def size_of(value: object) -> int:
     return sum(map(size_of, value)) if isinstance(value, tuple) else 8
 
 
+def _describe(array: object) -> tuple[str, tuple[int, ...]]:
+    if not isinstance(array, Array):
+        raise TypeError(f"it holds a {type(array).__name__}")
+    if not memoryview(array.data).c_contiguous:
+        raise TypeError("an array's bytes are not contiguous")
+    return array.dtype, array.shape
+
+
+_CHECKER = msgspec.msgpack.Decoder(ToStage | FromStage, dec_hook=lambda _, head: Array(head[0], head[1], b""))
+
+
+def check_sendable(message: Message) -> None:
+    """Raise if a message cannot be encoded or decoded, before it shares a packet with other jobs' messages.
+
+    Its arrays' bytes are not copied.
+    """
+    try:
+        _CHECKER.decode(msgspec.msgpack.encode(message, enc_hook=_describe))
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        cause = f"a {type(message).__name__} cannot be sent ({type(error).__name__}: {error})"
+        raise RequestError(Status.INTERNAL, cause) from None
+
+
 def encode(value: Call | Answer) -> list[Packet]:
     arrays: list[bytes | memoryview] = []
     places: dict[Array, tuple[int, int]] = {}  # a request's choices share its files
