@@ -183,12 +183,14 @@ def test_when_the_wire_is_cut_both_ends_hold_little_give_up_and_meet_again(pair)
     [("hang", "max_step_seconds (0.5)"), ("spin", "max_step_seconds (0.5)"), ("break", "a shard failed")],
 )
 @pytest.mark.parametrize("pair", [0.5], indirect=True)
-def test_a_stage_that_cannot_go_on_fails_its_jobs_and_stops_beating(pair, then, cause):
+def test_a_stage_that_cannot_go_on_fails_its_jobs_and_stops_beating(pair, then, cause, monkeypatch):
     pair.start("innocent", "wait"), pair.start("guilty", then)
     for failed in (pair.next(), pair.next()):
         assert failed.status == 503 and cause in failed.message
     pair.beats.clear()
-    time.sleep(0.4)
+    ticks, tick = [], pair.host._tick
+    monkeypatch.setattr(pair.host, "_tick", lambda: ticks.append(tick()))
+    eventually(lambda: ticks)
     assert (pair.beats, pair.link.state) == ([], "down")
 
 

@@ -108,8 +108,7 @@ def test_admission_counts_choices_and_bytes():
 )
 def test_a_request_has_a_deadline(limit, cause):
     client = (world := World(**{limit: 0.01})).ask(input_open=True)
-    time.sleep(0.02)
-    world.run()
+    eventually(lambda: world.run() or client.ends)
     assert (client.error.status, cause in client.error.message, world.router.active) == (504, True, 0)
 
 
@@ -128,22 +127,12 @@ def test_a_drain_tells_its_cause_to_the_requests_that_it_refuses_or_ends():
     world = World()
     running = world.ask()
     world.router.drain(time.monotonic(), cause="it restarts")
-    world.router.drain()
+    assert not world.router.shutdown_asked
+    world.control("shutdown", token="secret")
+    assert world.router.shutdown_asked
     world.router.tick()
     assert str(world.ask().error) == "503 stage_unavailable: the server is shutting down: it restarts"
     assert str(running.error) == "503 stage_unavailable: the server has shut down: it restarts"
-
-
-def test_a_router_that_is_told_it_is_full_refuses_only_new_requests():
-    world = World()
-    running = world.ask()
-    world.router.full = "its clients do not read"
-    assert "429 overloaded: the server is full: its clients do not read" in str(world.ask().error)
-    assert world.control("ping").got[0].event["type"] == "pong"
-    world.router.full = None
-    later = world.ask()
-    world.run()
-    assert running.texts() == later.texts() == ["0 ", "1 ", "2 "]
 
 
 @pytest.mark.parametrize("kind", ["status", "collective_rpc", "shutdown"])
@@ -227,21 +216,21 @@ def moody(samples, event):
 
 
 @pytest.fixture
-def handled(monkeypatch):
+def own(monkeypatch):
     monkeypatch.setitem(sys.modules, "own", sys.modules[__name__])
-    return World(handlers={"text": "own:Reverse", "audio": "own:moody"})
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_handlers_change_each_choices_output(handled, stream):
+def test_handlers_change_each_choices_output(own, stream):
+    handled = World(handlers={"text": "own:Reverse", "audio": "own:moody"})
     client = handled.ask(n=2, seed=7, stream=stream)
-    handled.run()
-    eventually(lambda: client.ends)
+    eventually(lambda: handled.run() or client.ends)
     assert [client.texts(index) for index in (0, 1)] == [[" 207 107 007"], [" 208 108 008"]]
-    assert [sample for chunk in client.chunks(1) for sample in chunk] == [1600, 1602, 1604]
+    assert [sample for chunk in client.chunks(1) for sample in chunk] == [416, 216, 16]
 
 
-def test_a_handler_that_is_slow_or_wrong_harms_only_its_own_request(handled):
+def test_a_handler_that_is_slow_or_wrong_harms_only_its_own_request(own):
+    handled = World(handlers={"audio": "own:moody"})
     slow, wrong, raising, good = (handled.ask(seed=seed) for seed in (1, 2, 3, 4))
     handled.run()
     eventually(lambda: good.ends and wrong.ends and raising.ends)

@@ -65,7 +65,9 @@ class Counter:
             return
         job, work = list(self.work.items())[which % len(self.work)]
         start, made, rows = work["start"], work["made"], work["rows"]
-        if self.stage == "thinker":
+        if "reply" in start.params:
+            new = list(map(int, start.params["reply"].split()))[len(made) :][:1]
+        elif self.stage == "thinker":
             new = numbers(start.seed, start.params["max_tokens"])[len(made) :][:1]
         else:
             new = [value for piece in rows.take(rows.end) for value in piece]
@@ -141,21 +143,21 @@ class Recorder:
 
 
 class World:
-    def __init__(self, replicas=1, handlers=None, **limits):
-        pipeline = replace(PIPELINE, limits=Limits(**limits), handlers=handlers or {})
+    def __init__(self, replicas=1, handlers=None, pipeline=PIPELINE, **limits):
+        pipeline = replace(pipeline, limits=Limits(**limits), handlers=handlers or {})
         self.router = Router(pipeline, catalog(), "secret", connect=None, changed=None)
         for stage, each in self.router.replicas.of.items():
             each += [Counter(self.router, stage, f"{stage}_{number}") for number in range(replicas)]
         self.replicas = {each.name: each for stage in self.router.replicas.of.values() for each in stage}
 
-    def ask(self, tokens=3, modalities=("text", "audio"), text="Hi", stream=True, **keys):
+    def ask(self, tokens=3, modalities=("text", "audio"), text="Hi", stream=True, tensors=None, **keys):
         strings = {
             "text_input": [text.encode()],
             "modalities": [each.encode() for each in modalities],
             "sampling_parameters": [json.dumps({"max_tokens": tokens, "seed": 0} | keys).encode()],
         }
         client = Recorder()
-        client.id = self.router.submit(Received(strings, stream), client)
+        client.id = self.router.submit(Received(strings | (tensors or {}), stream), client)
         return client
 
     def control(self, kind, tensors=None, **fields):

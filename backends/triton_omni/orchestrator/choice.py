@@ -6,20 +6,30 @@ from typing import Any
 
 from triton_omni.orchestrator.leg import Leg
 from triton_omni.orchestrator.plan import Task
+from triton_omni.orchestrator.relay import TextRelay, readers_of_text
 from triton_omni.orchestrator.request import Request
 from triton_omni.protocol.messages import Audio, Data, Finished, InputEnd, Start, Text, stream_of
 
 
 class Choice:
-    """Every stage starts at once, and gets its source's data as soon as it is made."""
+    """Every stage starts at once, and gets its source's data as soon as it is made, or has been handled."""
 
     def __init__(
-        self, job: str, index: int, tasks: Mapping[str, Task], legs: dict[str, Leg], arrived: float
+        self,
+        job: str,
+        index: int,
+        tasks: Mapping[str, Task],
+        legs: dict[str, Leg],
+        arrived: float,
+        handles_text: bool,
     ) -> None:
         self.job, self.index, self.tasks, self.legs = job, index, tasks, legs
         self._arrived = arrived
         self._modalities: frozenset[str] = frozenset()
-        self._fed = {name: [each for each in tasks if tasks[each].source == name] for name in tasks}
+        relayed = readers_of_text(tasks) if handles_text else []
+        self.relay = TextRelay(job, tasks, legs) if relayed else None
+        direct = [name for name in tasks if name not in relayed]
+        self._fed = {name: [each for each in direct if tasks[each].source == name] for name in tasks}
         self._first_output_ms: dict[str, float] = {}
         self._ends: dict[str, tuple[Finished, float]] = {}
         self._audio_seconds = 0.0
@@ -39,24 +49,29 @@ class Choice:
             )
             wants = task.wants if request.output_kind == "final_only" else task.wants | {"progress"}
             fed, tools = task.source is not None, request.tools if turns else None
-            self.legs[name].start(
-                Start(
-                    self.job,
-                    wants,
-                    task.params,
-                    seed,
-                    timeout,
-                    fed,
-                    turns,
-                    media,
-                    task.companion,
-                    tools,
-                    draft,
-                )
+            start = Start(
+                self.job,
+                wants,
+                task.params,
+                seed,
+                timeout,
+                fed,
+                turns,
+                media,
+                task.companion,
+                tools,
+                draft,
             )
+            if relay := self._relay_of(name):
+                start = relay.first_pass(start)
+            self.legs[name].start(start)
 
     def forward(self, stage: str, data: Data) -> bool:
-        """Whether it is for the client too."""
+        """Whether it is for the client, or its handler, too."""
+        relay = self._relay_of(stage)
+        if relay and relay.in_second_pass:
+            relay.forward(data)
+            return False
         stream = stream_of(data)
         # Where a stage writes for the client, that is its output, not the spans that go ahead of it.
         if stage not in self._first_output_ms and (
@@ -66,15 +81,26 @@ class Choice:
         for fed in self._fed[stage]:
             if stream in self.tasks[fed].kind.takes and (not isinstance(data, Text) or data.spoken):
                 self.legs[fed].send(data)
+                if self.relay and self.relay.thinker == fed:
+                    self.relay.thinker_was_fed(data)
         if isinstance(data, Audio) and stream in self._modalities:
             self._audio_seconds += data.samples.shape[0] / (data.sample_rate * data.channels)
+        if relay and isinstance(data, Text):
+            return True
         modality = "text" if stream == "reasoning" else stream
         return modality in self._modalities or stream in ("progress", "tool_call")
 
-    def finish(self, stage: str, message: Finished) -> None:
+    def finish(self, stage: str, message: Finished) -> frozenset[str]:
+        """The streams that end with that job."""
+        relay = self._relay_of(stage)
+        if relay and relay.in_second_pass:  # the summary is the first pass's
+            relay.forward(InputEnd(self.job))
+            return frozenset()
         self._ends[stage] = message, self._now_ms()
         for fed in self._fed[stage]:
             self.legs[fed].send(InputEnd(self.job))
+        wants = self.tasks[stage].wants
+        return wants | {"text"} if relay else wants
 
     def abort(self) -> None:
         for leg in self.legs.values():
@@ -104,6 +130,9 @@ class Choice:
                 for name, (end, end_ms) in ends.items()
             },
         }
+
+    def _relay_of(self, stage: str) -> TextRelay | None:
+        return self.relay if self.relay and self.relay.thinker == stage else None
 
     def _now_ms(self) -> float:
         return round(1000 * (time.monotonic() - self._arrived), 2)

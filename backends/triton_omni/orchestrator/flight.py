@@ -23,7 +23,7 @@ from triton_omni.protocol.errors import (
     out_of_time,
     unavailable,
 )
-from triton_omni.protocol.messages import Data, Failed, Finished, FromStage, Start, Steered, Turn
+from triton_omni.protocol.messages import Data, Failed, Finished, FromStage, Start, Steered, Text, Turn
 
 _MOST_STEERINGS = 8
 
@@ -108,6 +108,16 @@ class Flight:
             self._hear_draft(self._draft, replica, stage, message)
         self._settle()
 
+    def relay(self, index: int, piece: Text | None) -> None:
+        """Feed later stages a piece that the handler of `text` has returned. None is the text's end."""
+        choice = next((each for each in self._choices.values() if each.index == index), None)
+        if choice is None or choice.relay is None:
+            return
+        if piece is None:
+            choice.relay.end()
+        else:
+            choice.relay.add(piece)
+
     def abort(self) -> None:
         """Each choice ends with `done` once its stages have let go. What they made until then is sent."""
         if self.live:
@@ -145,7 +155,9 @@ class Flight:
 
     def _choice(self, index: int, tasks: Mapping[str, Task]) -> Choice:
         legs = {stage: self._leg(stage) for stage in tasks}
-        return Choice(f"{self.id}/{next(self._numbers)}", index, tasks, legs, self._arrived)
+        return Choice(
+            f"{self.id}/{next(self._numbers)}", index, tasks, legs, self._arrived, self._output.handles_text
+        )
 
     def _hear(self, choice: Choice, replica: Replica, stage: str, message: FromStage) -> None:
         if not (leg := choice.legs[stage]).hears(replica, message) or self._output.closed:
@@ -160,8 +172,7 @@ class Flight:
             raise leg.error(message)
         else:  # a replica that failed after an abort has let go too
             end = message if isinstance(message, Finished) else Finished(choice.job, "abort", 0, 0)
-            choice.finish(stage, end)
-            self._output.end(choice.index, choice.tasks[stage].wants)
+            self._output.end(choice.index, choice.finish(stage, end))
             if not choice.open:
                 self._output.done(choice.index, choice.summary())
 

@@ -1,4 +1,4 @@
-"""The user's own code between a modality and the client."""
+"""The user's own code between a modality and the client, and between text and the stages that read it."""
 
 import os
 import pkgutil
@@ -34,6 +34,7 @@ from triton_omni.protocol.messages import (
 )
 
 Handler = Callable[[Any, dict[str, Any]], Any]
+Relay = Callable[[int, Text | None], None]  # takes a choice's index and its handled text; None is the end
 
 _MODALITY_OF = {"reasoning": "text", "progress": "image"}
 
@@ -45,11 +46,18 @@ class Handlers:
         self.by_modality = {modality: _load(modality, path) for modality, path in paths.items()}
         self.pool = ThreadPoolExecutor(max_requests)
 
-    def output(self, client: Client, request_id: str, request: Request, max_bytes: int) -> Output:
-        previews = {"image"} if "latents" in request.modalities else set()
-        if self.by_modality.keys().isdisjoint(request.modalities | previews):
+    def output(
+        self, client: Client, request_id: str, request: Request, max_bytes: int, relay: Relay | None
+    ) -> Output:
+        """A request has a `relay` if one of its stages reads a thinker's answer."""
+        modalities = set(request.modalities)
+        if "latents" in modalities:  # for previews
+            modalities.add("image")
+        if relay:
+            modalities.add("text")
+        if modalities.isdisjoint(self.by_modality):
             return Output(client, request_id, request, max_bytes)
-        return _Handled(client, request_id, request, max_bytes, self)
+        return _Handled(client, request_id, request, max_bytes, self, relay)
 
 
 def _load(modality: str, path: str) -> Any:
@@ -72,9 +80,19 @@ def _load(modality: str, path: str) -> Any:
 class _Handled(Output):
     """Works in order, but on other threads, so that a slow handler holds up only its own request."""
 
-    def __init__(self, client: Client, request_id: str, request: Request, max_bytes: int, handlers: Handlers):
+    def __init__(
+        self,
+        client: Client,
+        request_id: str,
+        request: Request,
+        max_bytes: int,
+        handlers: Handlers,
+        relay: Relay | None,
+    ):
         super().__init__(client, request_id, request, max_bytes)
+        self.handles_text = "text" in handlers.by_modality
         self._handlers = handlers
+        self._relay = relay if self.handles_text else None
         self._running: dict[tuple[int, str], tuple[Handler, Data]] = {}  # with the last piece
         self._lock = threading.Lock()
         self._tasks: deque[Callable[[], None]] = deque()
@@ -112,26 +130,40 @@ class _Handled(Output):
         if found is None or (isinstance(data, Progress) and not data.preview):
             super().add(index, data)
             return
-        handler = self._running.get((index, stream), [None])[0]
+        handler, last = self._running.get((index, stream), (None, None))
+        if isinstance(data, Text) and isinstance(last, Text) and data.spoken != last.spoken:
+            self._end_stream(index, stream)  # or what is held back would change sides
+            handler = None
         handler = handler or (found() if isinstance(found, type) else found)
         self._running[index, stream] = handler, data
         self._handle(index, handler, data, final=not isinstance(data, Text | Reasoning | Audio))
 
     def _end(self, index: int, streams: Collection[str]) -> None:
-        """One more call, with nothing, lets a handler give what it has held back."""
         for stream in ("reasoning", "text", "audio"):
             if _MODALITY_OF.get(stream, stream) in streams and (index, stream) in self._running:
-                handler, last = self._running.pop((index, stream))
-                nothing = _with(last, np.zeros(0) if isinstance(last, Audio) else "")
-                self._handle(index, handler, nothing, final=True)
+                self._end_stream(index, stream)
         super().end(index, streams)
+        if self._relay and "text" in streams:
+            self._relay(index, None)
+
+    def _end_stream(self, index: int, stream: str) -> None:
+        """One more call, with nothing, lets a handler give what it has held back."""
+        handler, last = self._running.pop((index, stream))
+        nothing = _with(last, np.zeros(0) if isinstance(last, Audio) else "")
+        self._handle(index, handler, nothing, final=True)
 
     def _handle(self, index: int, handler: Handler, data: Data, final: bool) -> None:
         event = {"type": stream_of(data), "request_id": self._id, "index": index, "final": final}
         if isinstance(data, Audio):
             event |= {"sample_rate": data.sample_rate, "channels": data.channels}
-        if (piece := handler(_piece_of(data), event)) is not None and len(piece):
-            super().add(index, _with(data, piece))
+        piece = handler(_piece_of(data), event)
+        if piece is None or not len(piece):
+            return
+        handled = _with(data, piece)
+        if self._writes_text or not isinstance(handled, Text):
+            super().add(index, handled)
+        if self._relay and isinstance(handled, Text):
+            self._relay(index, handled)
 
 
 def _piece_of(data: Data) -> Any:

@@ -19,6 +19,10 @@ class Leg:
         self._unanswered: list[ToStage] | None = None
         self._aborted = False
 
+    @property
+    def takes_data(self) -> bool:
+        return self.open and not self._aborted
+
     def start(self, start: Start) -> None:
         if not takes_jobs(self.replica):
             self.replica = self._replicas.pick(self.stage)
@@ -26,7 +30,7 @@ class Leg:
         self._unanswered = [start]
 
     def send(self, message: ToStage) -> None:
-        if self.open and not self._aborted:
+        if self.takes_data:
             self.replica.send(message)
             if self._unanswered is not None:
                 self._unanswered.append(message)

@@ -44,6 +44,7 @@ class Output:
 
     def __init__(self, client: Client, request_id: str, request: Request, max_bytes: int) -> None:
         self.closed = False
+        self.handles_text = False  # later stages then read what the handler returns
         self.record = Record(request_id)
         self._client, self._id, self._max_bytes = client, request_id, max_bytes
         self._kind, self._options = request.output_kind, request.options

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from triton_omni.orchestrator import control, surveys
@@ -18,6 +19,7 @@ from triton_omni.orchestrator.live import LiveInput
 from triton_omni.orchestrator.plan import Planner
 from triton_omni.orchestrator.received import Received
 from triton_omni.orchestrator.record import Record
+from triton_omni.orchestrator.relay import readers_of_text
 from triton_omni.orchestrator.remotes import Connect, Place, Remotes
 from triton_omni.orchestrator.replicas import Replica, Replicas
 from triton_omni.orchestrator.request import Request, parse_request
@@ -25,7 +27,7 @@ from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, Status, as_request_error, unavailable
 from triton_omni.protocol.faults import logged
 from triton_omni.protocol.kinds import Catalog
-from triton_omni.protocol.messages import FromStage
+from triton_omni.protocol.messages import FromStage, Text
 
 
 class Router:
@@ -42,7 +44,7 @@ class Router:
         self.replicas = Replicas(pipeline.stages)
         self.remotes = Remotes(pipeline, self.replicas, connect, changed)
         self.records: deque[Record] = deque(maxlen=10_000)  # of requests that are over, for its owner to take
-        self.full: str | None = None  # set by its owner: why new requests get 429, for now
+        self.shutdown_asked = False  # by an operator; it may drain for another cause
         self._pipeline, self._catalog, self._token = pipeline, catalog, token
         self._planner, self._handlers = (
             Planner(pipeline, catalog),
@@ -139,10 +141,11 @@ class Router:
         planned = self._plan(live.draft() if live else request)
         self._check_room(request.options.n, request.size)
         limits, request_id = self._pipeline.limits, new_id()
+        relay = partial(self._relay, request_id) if readers_of_text(planned[1]) else None
         with self._lock:
             for stage in planned[1]:  # so that nothing starts for a request that cannot end well
                 self.replicas.pick(stage)
-            output = self._handlers.output(client, request_id, request, limits.max_output_bytes)
+            output = self._handlers.output(client, request_id, request, limits.max_output_bytes, relay)
             flight = self._flights[request_id] = Flight(request_id, request, output, self.replicas, limits)
             flight.live = live
             with flight.guard():
@@ -150,15 +153,19 @@ class Router:
             self._close_if_over(flight)
         return request_id
 
+    def _relay(self, request_id: str, index: int, piece: Text | None) -> None:
+        """Called on a handler's thread."""
+        with self._lock:
+            if flight := self._flights.get(request_id):
+                with self._attending(flight):
+                    flight.relay(index, piece)
+
     def _plan(self, request: Request) -> Planned:
         return request, self._planner.plan(request)
 
     def _check_room(self, choices: int, size: int) -> None:
         if self.draining:
             raise self._drain_error("the server is shutting down")
-        cause = self.full  # read once, since another thread sets it
-        if cause:
-            raise _overloaded(cause)
         limits, flights = self._pipeline.limits, list(self._flights.values())
         if flights and sum(flight.choices for flight in flights) + choices > limits.max_requests:
             raise _overloaded(f"it runs {limits.max_requests} requests at most")
@@ -206,6 +213,7 @@ class Router:
                     self.remotes.register(message.stage, message.url, client)
                 case control.Shutdown():
                     answer(client, "ok")
+                    self.shutdown_asked = True
                     self.drain()
 
     def _running(self, request_id: str) -> Flight:

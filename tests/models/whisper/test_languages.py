@@ -23,7 +23,9 @@ def test_a_code_a_tag_and_a_name_are_taken(language):
     assert read(language).stages["listener"].defaults == {"language": language}
 
 
-@pytest.mark.parametrize(("language", "nearest"), [("de.", "de"), ("Germn", "german"), ("english.", "english")])
+@pytest.mark.parametrize(
+    ("language", "nearest"), [("de.", "de"), ("Germn", "german"), ("english.", "english")]
+)
 def test_a_pipeline_with_an_unknown_language_is_refused(language, nearest):
     with pytest.raises(SetupError, match=f"listener.defaults: unknown language .*did you mean '{nearest}'"):
         read(language)
