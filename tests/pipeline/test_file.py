@@ -43,7 +43,8 @@ def test_a_file_saved_on_windows_reads_as_the_clean_one(read, saved):
         (FILE + "name: ../up\n", "cannot name a Triton model"),
         (FILE + "  talker_1: {kind: qwen3_omni.talker, from: thinker}\n", "named 'talker_1'"),
         (FILE + "  other: {kind: piper.talker, from: thinker}\n", "code2wav and other both give audio"),
-        (FILE.replace("  talker", "\ttalker"), "line 4"),
+        (FILE.replace("  talker", "\ttalker"), "line 4: YAML allows no tab"),
+        (f"```yaml\n{FILE}```", "line 1: remove Markdown's ``` marks"),
         (FILE.partition("\n")[2], "thinker: it has no model"),
         (FILE.encode("latin-1"), "not YAML in UTF-8"),
         ("", "must hold keys and values"),
@@ -151,3 +152,72 @@ def test_a_pipeline_that_does_not_fit_the_machine_is_refused(read, settings, gpu
     check_machine(read(), [80, 24, 24])
     with pytest.raises(SetupError, match=re.escape(cause)):
         check_machine(read(FILE, *settings), gpus)
+
+
+VOICE = """\
+model: a/b
+stages:
+  listener:
+    kind: whisper.listener
+  thinker: {kind: chat.thinker, from: listener}
+  talker: {kind: piper.talker, from: thinker}
+"""
+
+
+def test_no_is_norwegian(read):
+    assert read(VOICE.replace("listener\n", "listener\n    defaults: {language: no}\n", 1)) == read(
+        VOICE, "listener.defaults.language='no'"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["no", "Yes", "ON", "off", "true", "12:30", "010", "0x1F", "1.10", "1_000", "2025-03-09", ".inf", "="],
+)
+def test_an_unquoted_value_is_text_where_text_is_meant(read, text):
+    file = VOICE.replace("from: thinker", f"from: thinker, defaults: {{voice: {text}}}")
+    pipeline = read(
+        f"{file}system_prompt: {text}", f"thinker.defaults.stop=[{text}]", f"thinker.defaults.reply={text}"
+    )
+    assert pipeline.system_prompt == text
+    assert pipeline.stages["talker"].defaults == {"voice": text}
+    assert pipeline.stages["thinker"].defaults == {"stop": [text], "reply": text}
+    assert read(pipeline_text(pipeline)) == pipeline
+
+
+def test_a_choice_may_be_in_capitals_and_a_number_in_quotes(read):
+    written = read(VOICE + "scheduling: FCFS", "thinker.defaults.temperature='0.5'")
+    assert written == read(VOICE + "scheduling: fcfs", "thinker.defaults.temperature=0.5")
+
+
+def test_names_and_folders_may_look_like_numbers(read, tmp_path):
+    (tmp_path / "1.10").mkdir()
+    stages = "  on: {kind: z_image.thinker}\n  007: {kind: z_image.diffusion, from: on, loras: {2.50: a/b}}"
+    pipeline = read(f"name: 2024\nmodel: 1.10\nstages:\n{stages}", "007.warmup.negative_prompt=no")
+    assert (pipeline.name, pipeline.model) == ("2024", str(tmp_path / "1.10"))
+    assert pipeline.stages["007"].source == "on"
+    assert pipeline.stages["007"].options["loras"] == {"2.50": "a/b"}
+    assert pipeline.stages["007"].options["warmup"] == {"negative_prompt": "no"}
+
+
+def test_booleans_and_numbers_stay_what_they_are_meant_as(read):
+    variables = "{thinking: no, date: 2025-03-09, time: 12:30, count: 010}"
+    defaults = f"thinker.defaults={{ignore_eos: yes, max_tokens: 0100, chat_template_kwargs: {variables}}}"
+    pipeline = read(VOICE + "limits: {max_files: 010, max_audio_seconds: 2:00}", defaults)
+    assert (pipeline.limits.max_files, pipeline.limits.max_audio_seconds) == (10, 120)
+    assert pipeline.stages["thinker"].defaults == {
+        "ignore_eos": True,
+        "max_tokens": 100,
+        "chat_template_kwargs": {"thinking": False, "date": "2025-03-09", "time": "12:30", "count": 10},
+    }
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+@pytest.mark.parametrize(("clean", "pasted"), [(": ", ":_"), (": ", "_: "), ("\n", "_\n"), (" ", "_")])
+def test_a_no_break_space_between_keys_and_values_is_a_space(read, space, clean, pasted):
+    assert read(FILE.replace(clean, pasted.replace("_", space))) == read()
+
+
+@pytest.mark.parametrize("text", ["Bonjour\u00a0!", "Note:\u00a0be brief", "You are in room\u00a0#1."])
+def test_a_no_break_space_within_a_value_is_kept(read, text):
+    assert read(f"{FILE}system_prompt: {text}").system_prompt == text

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +10,13 @@ import msgspec
 import yaml
 
 from triton_omni.pipeline.checks import check_pipeline
+from triton_omni.pipeline.document import parse, typed
 from triton_omni.pipeline.spec import FORMAT, Limits, Pipeline, StageSpec
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import Catalog
-from triton_omni.protocol.params import NoParams, convert, unknown
+from triton_omni.protocol.params import NoParams, S, convert, unknown
 
 PRESETS = {file.stem: file for file in sorted(Path(__file__).with_name("presets").glob("*.yaml"))}
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def read_pipeline(
@@ -37,7 +27,7 @@ def read_pipeline(
     if not file.exists():
         raise SetupError(f"there is no file {source}, and it is an {unknown('preset', source, PRESETS)}")
     try:
-        document = _mapping(_parse(file.read_bytes()), "the file", "stages")
+        document = _mapping(parse(file.read_bytes()), "the file", "stages")
         if str(document.get("format", FORMAT)) != str(FORMAT):
             raise ValueError(f"its format is {document['format']}, and this release reads {FORMAT}; upgrade")
         stages = {
@@ -49,9 +39,9 @@ def read_pipeline(
             document |= _with_folder({"model": model}, Path.cwd())
         for setting in settings:
             _apply(setting, stages)
-        pipeline = convert(document | {"stages": {}, "limits": {}}, Pipeline)
+        pipeline = _convert(document | {"stages": {}, "limits": {}}, Pipeline)
         try:
-            limits = convert(_mapping(document.get("limits", {}), "it", "max_files"), Limits)
+            limits = _convert(_mapping(document.get("limits", {}), "it", "max_files"), Limits)
         except ValueError as error:
             raise ValueError(f"limits: {error}") from None
         specs = {name: _stage(name, stage, catalog) for name, stage in stages.items()}
@@ -74,14 +64,8 @@ def pipeline_text(pipeline: Pipeline) -> str:
     return yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=110)
 
 
-def _parse(text: bytes | str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ValueError(f"{line}{error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"not YAML in UTF-8 ({str(error).splitlines()[0]})") from None
+def _convert(values: dict[str, Any], into: type[S], also_known: Iterable[str] = ()) -> S:
+    return convert(typed(values, into), into, also_known)
 
 
 def _mapping(value: Any, what: str, example: str) -> dict[str, Any]:
@@ -131,7 +115,7 @@ def _apply(setting: str, stages: dict[str, dict[str, Any]]) -> None:
         section[key] = dict(_mapping(section.get(key, {}), f"--set {setting}: {key}", keys[-1]))
         section = section[key]
     try:
-        section[keys[-1]] = text if keys == ["model"] else _parse(text)
+        section[keys[-1]] = text if keys == ["model"] else parse(text)
     except ValueError as error:
         raise ValueError(f"--set {setting}: {error}") from None
     stages[name] |= _with_folder({keys[0]: stages[name][keys[0]]}, Path.cwd())
@@ -143,13 +127,18 @@ def _stage(name: str, values: dict[str, Any], catalog: Catalog) -> StageSpec:
         own = {key: value for key, value in values.items() if key not in common}
         if "kind" not in values:
             convert(own, NoParams, common)  # it may be mistyped
-        stage = convert({key: value for key, value in values.items() if key in common}, StageSpec)
+        stage = _convert({key: value for key, value in values.items() if key in common}, StageSpec)
         if (kind := catalog.get(stage.kind)) is None:
             raise ValueError(unknown("kind", stage.kind, catalog))
         if own.get("offload") == "layerwise" and (count := max(map(len, stage.placement), default=0)) > 1:
             own.setdefault("shards", count)
-        options = msgspec.to_builtins(convert(own, kind.options, common))
+        if isinstance(own.get("warmup"), dict):
+            own["warmup"] = typed(own["warmup"], kind.params)
+        options = msgspec.to_builtins(_convert(own, kind.options, common))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     gpus = stage.gpus if stage.gpus is not None else [0] if kind.uses_gpu else []
-    return msgspec.structs.replace(stage, gpus=gpus, options=json.loads(json.dumps(options)))
+    defaults = typed(values.get("defaults", {}), kind.params)
+    return msgspec.structs.replace(
+        stage, gpus=gpus, defaults=defaults, options=json.loads(json.dumps(options))
+    )
