@@ -23,4 +23,4 @@ stages:
     from: image_thinker
     model: Tongyi-MAI/Z-Image-Turbo
     gpus: [1]
-    defaults: {num_inference_steps: 9, guidance_scale: 0}
+    defaults: {num_inference_steps: 8, guidance_scale: 0}

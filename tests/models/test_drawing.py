@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.drawing import SMALL, distance, pixels, reference, seeded
+from tests.drawing import MAKERS, SMALL, distance, pixels, reference, seeded
 from triton_omni_client import DoneEvent, ImageEvent, InvalidRequestError, OmniClient, ProgressEvent
 
 PROMPTS = ["A cat.", "A red lighthouse on a cliff at dusk, in oil.", "猫", "Two ships that pass in the night"]
@@ -37,7 +37,9 @@ class Drawer:
         if loras:
             self.pipeline.enable_lora()
             self.pipeline.set_adapters([each["name"] for each in loras], [each["scale"] for each in loras])
-        return self.pipeline(prompt=prompt, generator=seeded(seed), **SMALL | params).images[0]
+        return self.pipeline(
+            prompt=prompt, generator=seeded(seed), **SMALL | MAKERS[self.family] | params
+        ).images[0]
 
 
 @pytest.fixture(scope="module", params=[*SPAN_FAMILIES, "diffusers"])
@@ -162,5 +164,7 @@ def test_a_json_client_gets_a_data_url(drawing_server, tiny_drawers):
     with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=60) as response:
         head, _, data = json.load(response)["image_output"].partition(",")
     assert head == "data:image/png;base64"
-    expected = reference(tiny_drawers / "z_image")("A cat.", generator=seeded(3), **SMALL).images[0]
+    expected = reference(tiny_drawers / "z_image")(
+        "A cat.", generator=seeded(3), **SMALL | MAKERS["z_image"]
+    ).images[0]
     assert distance(base64.b64decode(data), expected) <= 1

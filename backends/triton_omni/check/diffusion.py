@@ -21,7 +21,7 @@ FAMILIES = (
     ("z_image.thinker", "z_image.diffusion"),
     ("diffusers.pipeline",),
 )
-_SMALL = {"height": 48, "width": 64, "num_inference_steps": 4, "negative_prompt": "dull"}
+_SMALL = {"height": 48, "width": 64, "num_inference_steps": 4, "negative_prompt": "dull", "guidance_scale": 4}
 _PROMPTS = ("A cat.", "A dog on a sledge.", "A cat.")  # the last with an adapter
 _MOST_LEVELS = {"float32": 0.05, "bfloat16": 4.0}  # of 255, the mean over a picture
 

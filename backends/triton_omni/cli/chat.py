@@ -14,7 +14,7 @@ from triton_omni.cli.outputs import SUFFIXES, diffusion_stage, files_by_modality
 from triton_omni.cli.reply import note, show_reply
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.params import unknown
-from triton_omni_client import Description, OmniClient, OmniError
+from triton_omni_client import Description, OmniClient, OmniError, StageUnavailableError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,6 +67,12 @@ def run(args: argparse.Namespace) -> int:
         # Asked first, so that nobody types a turn to a server that is not there.
         description = client.describe()
         modalities = modalities_for(files, description)
+        for modality in modalities:  # a stage that was never up has told of no voices or limits
+            is_down = not description.ready and modality not in description.available_modalities
+            if is_down and stage_giving(modality, description):
+                raise StageUnavailableError(
+                    f"{modality} cannot be made now; `triton-omni admin status` says why"
+                )
         if not files and "text" not in description.modalities:
             suffix = SUFFIXES[description.modalities[0]]
             raise SetupError(f"this pipeline writes no text; add a file to make, as in --out reply{suffix}")

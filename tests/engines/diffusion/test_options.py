@@ -56,7 +56,7 @@ def test_two_processes_that_hold_half_of_each_block_give_the_same_output(tiny_dr
         assert draw(stage, narrow, negative_prompt="dull").run().made(Failed)[0].status == 500
         assert distance(picture(draw(stage, good, negative_prompt="dull")), expected[0]) <= 1
         follower.kill()
-        assert draw(stage, captions(thinker, "A cat.")).run().made(Failed)[0].status == 503
+        assert draw(stage, captions(thinker, "A cat."), guidance_scale=1).run().made(Failed)[0].status == 503
     finally:
         stage.close()
     assert not torch.distributed.is_initialized()

@@ -1,10 +1,13 @@
 import pytest
 import torch
 
-from tests.drawing import SMALL, distance, reference, seeded
+from tests.drawing import MAKERS, SMALL, distance, reference, seeded
 from tests.engines.diffusion.driving import captions, draw, load, picture, steps_done, with_rows
 from tests.jobs import Driven
 from triton_omni.engines.arrays import to_array, to_tensor
+from triton_omni.engines.diffusion.model import Order
+from triton_omni.models import catalog
+from triton_omni.protocol.diffusion import DiffusionParams
 from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.messages import Failed, Finished, InputEnd, Span, Text
 
@@ -48,12 +51,23 @@ def until(stage, condition):
 
 def test_spans_that_are_shifted_by_one_row_give_another_picture(preset):
     asked = {"prompt": "A cat on a mat.", "negative_prompt": "blurry", "generator": seeded(0)}
-    expected = reference(preset.folder)(**asked, **SMALL).images[0]
+    expected = reference(preset.folder)(**MAKERS[preset.family] | asked, **SMALL).images[0]
     assert distance(picture(preset.draw()), expected) <= 1
     for which in range(2):
         spans = list(preset.spans)
         spans[which] = with_rows(spans[which], to_array(to_tensor(spans[which].rows).roll(1, 0)))
         assert distance(picture(preset.draw(spans=spans)), expected) > 1
+
+
+def test_the_defaults_are_those_of_the_makers_example(preset):
+    negative = catalog()[f"{preset.family}.diffusion"].companion(DiffusionParams())
+    expected = reference(preset.folder)(
+        prompt="A cat.", generator=seeded(0), **MAKERS[preset.family], **SMALL
+    )
+    ours = picture(draw(preset.stage, captions(preset.thinker, "A cat.", negative)))
+    assert distance(ours, expected.images[0]) <= 1
+    plan = preset.stage._model.plan(Order(DiffusionParams(), 0, frozenset()))
+    assert (plan.pixels, plan.steps) == ({"qwen_image": 1328, "z_image": 1024}[preset.family] ** 2, 50)
 
 
 def test_a_request_joins_a_running_batch_with_its_guidance_half(preset, batches):

@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+from operator import attrgetter
 from types import SimpleNamespace
 
 import diffusers
@@ -20,7 +21,7 @@ from triton_omni.models.diffusers.capabilities import Capabilities
 from triton_omni.models.diffusers.model import PipelineModel
 from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.kinds import InputLimits
-from triton_omni.protocol.messages import Media
+from triton_omni.protocol.messages import Failed, Media
 
 KIND = "diffusers.pipeline"
 
@@ -37,9 +38,10 @@ def test_requests_share_forward_passes_of_a_pipeline_that_knows_nothing_of_it(ti
     picture(draw(stage))
     alone = max(rows)
     jobs = [draw(stage, seed=seed, num_inference_steps=8 + seed) for seed in range(3)]
+    negative = {"negative_prompt": " "} if family == "qwen_image" else {}
     for seed, job in enumerate(jobs):
         expected = pipeline(
-            prompt="A cat.", generator=seeded(seed), **SMALL | {"num_inference_steps": 8 + seed}
+            prompt="A cat.", **negative, generator=seeded(seed), **SMALL | {"num_inference_steps": 8 + seed}
         )
         assert distance(picture(job), expected.images[0]) <= 1
     assert max(rows) == 3 * alone
@@ -71,6 +73,40 @@ def test_image_to_image_keeps_its_pictures_size_also_under_offload(tiny_drawers)
     job = Driven(stage, "A cat.", ("image",), media=(Media("image", file_array(file_of(photo()))),), **asked)
     expected = reference(folder, name)("A cat.", photo(), generator=seeded(0), **asked).images[0]
     assert distance(picture(job), expected) <= 1
+
+
+@pytest.fixture(scope="module")
+def image_to_image(tiny_drawers):
+    return load(KIND, tiny_drawers / "diffusers", pipeline_class="StableDiffusionImg2ImgPipeline")
+
+
+def edit(stage, **params):
+    media = (Media("image", file_array(file_of(photo()))),)
+    return Driven(stage, "A cat.", ("image",), media=media, num_inference_steps=4, **params).run()
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "vae.encoder", "unet.conv_in"])
+@pytest.mark.parametrize("fault", [RuntimeError, ValueError, TypeError, KeyError])
+def test_a_fault_before_the_first_step_is_a_logged_500(image_to_image, caplog, part, fault):
+    def fail(*_):
+        raise fault("broken")
+
+    with attrgetter(part)(image_to_image._parts.pipeline).register_forward_pre_hook(fail):
+        assert edit(image_to_image).made(Failed)[0].status == 500
+    assert f"{fault.__name__} at" in caplog.text
+
+
+def test_an_accident_in_the_pipelines_own_code_is_a_500(image_to_image, monkeypatch):
+    monkeypatch.setattr(image_to_image._parts.pipeline, "get_timesteps", lambda *_: ())
+    failure = edit(image_to_image).made(Failed)[0]
+    assert (failure.status, failure.message[:29]) == (500, "ValueError: not enough values")
+
+
+def test_a_mistake_that_the_pipeline_trips_over_is_a_400(image_to_image):
+    weak = edit(image_to_image, strength=0.1).made(Failed)[0]
+    assert (weak.status, "leaves none of 4 steps" in weak.message) == (400, True)
+    blind = Driven(image_to_image, "A cat.", ("image",)).run().made(Failed)[0]
+    assert (blind.status, "needs an image" in blind.message) == (400, True)
 
 
 def test_any_pipeline_can_be_sharded(tiny_drawers):

@@ -15,7 +15,7 @@ from PIL import Image
 from tests.drawing import SMALL, distance, file_of, photo, reference, seeded
 from tests.gateway.web import gateway, openai_at, refusal
 from tests.models.diffusers import pipelines
-from tests.servers import bare
+from tests.servers import bare, eventually, operator
 from triton_omni_client import Audio, InvalidRequestError, OmniClient, ProgressEvent
 
 FILM = SMALL | {"num_frames": 5}
@@ -94,9 +94,15 @@ def test_qwen_image_edit_matches(ask, direct):
     assert distance(ours.image, expected) <= 1
 
 
-def test_a_video_is_an_mp4_of_the_pipelines_frames(ask, direct):
-    with ThreadPoolExecutor() as pool:
-        both = list(pool.map(lambda seed: ask("wan", modalities=["latents"], seed=seed, **FILM), (0, 1)))
+def test_a_video_is_an_mp4_of_the_pipelines_frames(server, ask, direct):
+    with operator(server, model="wan") as client, ThreadPoolExecutor() as pool:
+        client.collective_rpc("pause")  # until both have come, so that they share their steps
+        try:
+            asked = [pool.submit(ask, "wan", modalities=["latents"], seed=seed, **FILM) for seed in (0, 1)]
+            eventually(lambda: client.status().stages["draw"][0].active_requests == 2)
+        finally:
+            client.collective_rpc("resume")
+    both = [each.result() for each in asked]
     for seed, reply in enumerate(both):
         expected = direct["wan"]("A cat.", generator=seeded(seed), output_type="latent", **FILM).frames
         np.testing.assert_allclose(reply.latents, expected, atol=1e-3)
@@ -146,6 +152,7 @@ def test_input_audio_reaches_the_pipeline(ask, direct, tmp_path):
         ("inpaint", {"image": file_of(photo()), "mask": file_of(MASK), "strength": 0.01}, "refuses this"),
         ("inpaint", {"num_frames": 5}, "cannot use num_frames"),
         ("inpaint", {"num_images_per_prompt": 99}, "unknown key 'num_images_per_prompt'"),
+        ("qwen_edit", {}, "needs an image"),
         ("qwen_edit", {"image": file_of(photo()), "mask": file_of(MASK)}, "takes no mask"),
         ("qwen_edit", {"image": file_of(photo()), "strength": 0.5}, "cannot use strength"),
         ("wan", {}, "gives no image; try latents or video"),

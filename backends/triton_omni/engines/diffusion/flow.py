@@ -30,7 +30,8 @@ Size = tuple[int, int]  # height, width
 class Family(Protocol):
     """A model's own mathematics. Latents are in the form that its Diffusers pipeline gives."""
 
-    guidance_scale: float
+    guidance_scale: float  # by default, as in its makers' example
+    usual_patches: int  # on a side, likewise
     max_patches: int  # on a side
     caption_shape: tuple[int, int]  # of the longest caption
 
@@ -63,7 +64,7 @@ class FlowModel:
         patch = 2 * self._pipeline.vae_scale_factor
         self.batch_pixels = parts.options.max_pixels or (128 * patch) ** 2
         self._sizes = Sizes(patch, self.batch_pixels, family.max_patches * patch, parts.options.max_steps)
-        self._side = min(64 * patch, self._sizes.largest_square)
+        self._side = min(family.usual_patches * patch, self._sizes.largest_square)
         shown = self._sizes.shown | {"default_steps": min(STEPS, self._sizes.max_steps)}
         self.info = StageInfo(str(self._place.device), self._place.dtype_name, limits=shown)
 

@@ -46,6 +46,10 @@ def settings(can: Capabilities, params: PipelineParams, guidance: str, trial: bo
     for name in given.keys() - can.keywords.keys():
         raise invalid(f"a {can.name} cannot use {name}")
     given |= _own_keywords(can, params.others)
+    # Such a pipeline drops its guidance unless it has a negative prompt. Qwen-Image's makers use a space.
+    true_cfg_scale = given.get("true_cfg_scale", can.default("true_cfg_scale")) or 1
+    if true_cfg_scale > 1 and "negative_prompt" in can.keywords:
+        given.setdefault("negative_prompt", " ")
     if params.preview_interval and not can.previews:
         raise invalid(f"a {can.name} gives no previews, so it cannot use preview_interval")
     idle = "true_cfg_scale" in can.keywords and guidance != "true_cfg_scale"
@@ -127,18 +131,17 @@ def pictures(can: Capabilities, order: Order, max_pixels: int) -> dict[str, Any]
         raise invalid(f"a {can.name} takes no mask")
     if masks and not files:
         raise invalid("a mask needs an image")
-    decoded = [
-        images.decode(file, f"image {number}", max_pixels, can.color_format)
-        for number, file in enumerate(files, 1)
-    ]
     given: dict[str, Any] = {}
-    if masks:
-        mask = images.decode_mask(masks[0], "mask", max_pixels)
-        if mask.size != decoded[0].size:
-            width, height = decoded[0].size
-            raise invalid(f"the mask is {mask.width} × {mask.height}, and image 1 is {width} × {height}")
-        given["mask_image"] = _fitted(can, order.params, mask)
-    decoded = [_fitted(can, order.params, picture) for picture in decoded]
+    decoded = []
+    for number, file in enumerate(files, 1):
+        picture = images.decode(file, f"image {number}", max_pixels, can.color_format)
+        if masks and number == 1:
+            mask = images.decode_mask(masks[0], "mask", max_pixels)
+            if mask.size != picture.size:
+                width, height = picture.size
+                raise invalid(f"the mask is {mask.width} × {mask.height}, and image 1 is {width} × {height}")
+            given["mask_image"] = _fitted(can, order.params, mask)
+        decoded.append(_fitted(can, order.params, picture))
     if len(decoded) > len(can.image_slots) or (decoded and can.image_slots[0] == "images"):
         return given | {can.image_slots[0]: decoded}
     return given | dict(zip(can.image_slots, decoded, strict=False))

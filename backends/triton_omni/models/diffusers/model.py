@@ -1,6 +1,5 @@
 """The stage for any Diffusers pipeline."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from triton_omni.engines.arrays import file_array
+from triton_omni.engines.budget import MediaBudget
 from triton_omni.engines.diffusion.loading import INDEX, read_index
 from triton_omni.engines.diffusion.model import Call, Order, Output, Plan, Run, Turn
 from triton_omni.engines.diffusion.parts import Parts, Source
@@ -22,6 +22,7 @@ from triton_omni.models.diffusers import PipelineOptions, PipelineParams, argume
 from triton_omni.models.diffusers.capabilities import SECONDS, Capabilities
 from triton_omni.models.diffusers.coroutine import drive, hand_over, own_copy, pause
 from triton_omni.models.diffusers.prompts import Prompts
+from triton_omni.models.diffusers.refusals import refusal
 from triton_omni.protocol.errors import RequestError, invalid
 from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Media, StageInfo
@@ -32,7 +33,7 @@ _FPS = 16
 
 class PipelineModel:
     def __init__(self, parts: Parts, options: PipelineOptions, limits: InputLimits) -> None:
-        self._max_pixels = limits.max_image_pixels
+        self._limits = limits
         self._pipeline, self._place, self._apart = parts.pipeline, parts.place, parts.apart
         self._can = can = Capabilities(parts.pipeline, options)
         self._prompts = Prompts(parts.pipeline)
@@ -72,7 +73,10 @@ class PipelineModel:
         keywords |= {
             k: self._prompts.checked(k, v, longest) for k, v in keywords.items() if isinstance(v, str)
         }
-        keywords |= arguments.pictures(can, order, self._max_pixels) | arguments.sound(can, order)
+        pictures = [each for each in order.media if each.modality != "audio"]  # audio may be .npy
+        MediaBudget(pictures, self._limits)  # refuses too many pixels, from the headers
+        keywords |= arguments.pictures(can, order, self._limits.max_image_pixels)
+        keywords |= arguments.sound(can, order)
         keywords |= results.output_type(can, order.wants)
         frames = params.num_frames or can.default("num_frames") or 1
         pixels = (params.width or can.usual_size[0]) * (params.height or can.usual_size[1]) * frames
@@ -160,7 +164,9 @@ class PipelineModel:
         except Exception as error:
             if "step" in latest or isinstance(error, RequestError):
                 raise
-            raise self._refusal(error, keywords) from error
+            if refused := refusal(error, self._can, keywords):
+                raise refused from error
+            raise
         fps = order.params.fps or self._can.default("frame_rate") or self._can.default("fps") or _FPS
         made = results.made_of(output, self._can, order.wants, fps)
         for each in () if order.trial else made:
@@ -183,18 +189,6 @@ class PipelineModel:
         pipeline = own_copy(self._pipeline, lambda *_: None)
         with self._apart():
             return self._call(pipeline, order, keywords | {"callback_on_step_end": skip_to_end})[0][0]
-
-    def _refusal(self, error: Exception, keywords: dict[str, Any]) -> Exception:
-        """Before its first step, a pipeline that raises is complaining about its input."""
-        can = self._can
-        if isinstance(error, MemoryError) or re.search("memory|CUDA|cuDNN|NCCL", str(error)):
-            return error
-        needed = [("an image", can.image_slots[0])] if can.max_images else []
-        needed += [("a mask", "mask_image")] * can.mask
-        missing = [what for what, name in needed if name not in keywords]
-        if missing and isinstance(error, ValueError | TypeError | AttributeError):
-            return invalid(f"a {can.name} needs {' and '.join(missing)} ({error})")
-        return invalid(f"the {can.name} refuses this: {error}")
 
 
 def fetch(model: str) -> Path:

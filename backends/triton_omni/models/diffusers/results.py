@@ -28,7 +28,7 @@ def made_of(output: Any, can: Capabilities, wants: frozenset[str], fps: float) -
     made: list[Made] = []
     if "audio" in wants:
         if sound is None:
-            raise invalid(f"the {can.name} made no audio")
+            raise RuntimeError(f"the {can.name} made no audio")
         made.append(sound)
     if "video" in wants:
         made.append(Film((np.asarray(output[0][0]) * 255).round().astype(np.uint8), fps, sound))

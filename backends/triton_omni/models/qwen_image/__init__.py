@@ -6,8 +6,10 @@ from triton_omni.protocol.params import ThinkerParams
 
 
 def negative_prompt(params: DiffusionParams) -> str | None:
-    """Guidance acts only above 1, and only with a negative prompt."""
-    return params.negative_prompt if params.guidance_scale is None or params.guidance_scale > 1 else None
+    """Guidance acts above a scale of 1: against a space, as its makers have it, unless another is given."""
+    if params.guidance_scale is not None and params.guidance_scale <= 1:
+        return None
+    return " " if params.negative_prompt is None else params.negative_prompt
 
 
 KINDS = {

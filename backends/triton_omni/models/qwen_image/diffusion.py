@@ -22,6 +22,7 @@ fetch = partial(fetch_part, ["transformer", "vae"])
 
 class QwenImage:
     guidance_scale = 4.0
+    usual_patches = 83  # 1328 pixels
     max_patches = 512
 
     def __init__(self, parts: Parts) -> None:

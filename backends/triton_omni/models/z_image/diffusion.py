@@ -19,7 +19,8 @@ fetch = partial(fetch_part, ["transformer", "vae"])
 
 
 class ZImage:
-    guidance_scale = 5.0
+    guidance_scale = 4.0
+    usual_patches = 64  # 1024 pixels
 
     def __init__(self, parts: Parts) -> None:
         self._pipeline, self._place = parts.pipeline, parts.place

@@ -9,4 +9,4 @@ stages:
     from: image_thinker
     gpus: [1]
     model: Tongyi-MAI/Z-Image-Turbo
-    defaults: {num_inference_steps: 9, guidance_scale: 0}
+    defaults: {num_inference_steps: 8, guidance_scale: 0}
