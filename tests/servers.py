@@ -1,6 +1,7 @@
 """Real servers for the tests."""
 
 import atexit
+import os
 import subprocess
 import sys
 import time
@@ -67,9 +68,10 @@ def is_ready(server):
     return False
 
 
-def serve(folder, *arguments):
+def serve(folder, *arguments, **environment):
     """With no gateway, unless the arguments give it a port."""
-    return running([COMMAND, "serve", "--device=cpu", "--web-port=0", *map(str, arguments)], folder)
+    command = [COMMAND, "serve", "--device=cpu", "--web-port=0", *map(str, arguments)]
+    return running(command, folder, os.environ | environment)
 
 
 def bare(folder, *pipelines, **environment):

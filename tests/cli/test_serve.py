@@ -149,7 +149,7 @@ def test_a_signal_leaves_no_process_and_no_shared_memory(tiny_chat, tmp_path, nu
             assert completion.result().usage.completion_tokens == 7
             assert list(events)[-1].usage.completion_tokens == 9
             assert server.process.wait(30) == 0
-    assert (len(children), len(regions)) == (4, 2)
+    assert (len(children), len(regions)) == (5, 2)
     eventually(lambda: all(map(has_ended, children)) and not any(each.exists() for each in regions), 10)
     assert "thinker is ready" in server.output.read_text()
     assert not listens(port)

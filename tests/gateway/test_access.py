@@ -2,15 +2,21 @@
 
 import argparse
 import json
+import socket
+import urllib.request
 
 import pytest
 import requests
+from starlette.responses import PlainTextResponse
+from starlette.testclient import TestClient
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tests.gateway.web import gateway, openai_at, refusal, user
 from tests.servers import certificate
+from triton_omni.cli import gateway as gateway_command
 from triton_omni.cli import web
+from triton_omni.gateway.guards import Guard
 
 KEY, FRIEND, STRANGER = "sesame", "https://friend.example", "https://stranger.example"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -108,8 +114,26 @@ def test_it_serves_https(omni_server, tmp_path):
 @pytest.mark.parametrize(
     ("host", "key", "warns"), [("0.0.0.0", "", True), ("0.0.0.0", KEY, False), ("127.0.0.1", "", False)]
 )
-def test_an_open_gateway_beyond_loopback_gives_a_warning(monkeypatch, capsys, host, key, warns):
+def test_an_open_port_beyond_loopback_gives_a_warning(monkeypatch, capsys, host, key, warns):
     monkeypatch.setenv("TRITON_OMNI_API_KEY", key)
-    web.add_arguments(parser := argparse.ArgumentParser(), "")
-    assert web.access(parser.parse_args([]), host).key == (key or None)
+    web.warn_if_open("the gateway", host)
     assert ("Warning" in capsys.readouterr().err) == warns
+
+
+def test_on_every_address_it_answers_only_to_its_own_names_and_those_allowed(monkeypatch):
+    monkeypatch.delenv("TRITON_OMNI_API_KEY", raising=False)
+    gateway_command.add_arguments(parser := argparse.ArgumentParser())
+    access = web.access(parser.parse_args(["--host=0.0.0.0", "--allow-host=Omni.Example"]))
+    hosts = {"10.0.0.7:9000": 200, "omni.example:9000": 200, socket.gethostname(): 200, "evil.example": 403}
+    page = TestClient(Guard(PlainTextResponse("ok"), access))
+    assert {host: page.get("/", headers={"Host": host}).status_code for host in hosts} == hosts
+
+
+@pytest.mark.parametrize(("headers", "status"), [(BEARER, 413), ({}, 401)])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_client_that_closes_its_connection_gets_the_refusal_and_no_reset(guarded, headers, status, chunked):
+    body = [b" " * 2**20] * 30 if chunked else b" " * 30 * 2**20
+    request = urllib.request.Request(f"{guarded}/v1/chat/completions", body, headers)  # `Connection: close`
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        urllib.request.urlopen(request, timeout=60)
+    assert (raised.value.status, "message" in json.load(raised.value)["error"]) == (status, True)

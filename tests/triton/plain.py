@@ -5,6 +5,7 @@ import queue
 
 import numpy as np
 import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
 
 
 def tensors(inputs):
@@ -23,12 +24,17 @@ def tensors(inputs):
     return made
 
 
-def infer(url, inputs, model="omni", **options):
+def infer(url, inputs, model="omni", headers=None, **options):
     """Every response of one request. An error is raised."""
     arrived, results = queue.SimpleQueue(), []
     with grpc.InferenceServerClient(url) as client:
-        client.start_stream(lambda result, error: arrived.put(error or result))
-        client.async_stream_infer(model, inputs if isinstance(inputs, list) else tensors(inputs), **options)
+        client.start_stream(lambda result, error: arrived.put(error or result), headers=headers)
+        arrays = inputs if isinstance(inputs, list) else tensors(inputs)
+        try:
+            client.async_stream_infer(model, arrays, **options)
+        except InferenceServerException as error:
+            if "through provided callback" not in str(error):  # as for a stream that was refused at once
+                raise
         while not results or not results[-1].get_response().parameters["triton_final_response"].bool_param:
             if isinstance(result := arrived.get(timeout=120), Exception):
                 raise result

@@ -3,17 +3,20 @@
 import json
 import re
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
 import pytest
-from tritonclient.utils import InferenceServerException
+import requests
+from tritonclient.grpc.service_pb2 import ModelInferRequest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests.servers import (
     active,
@@ -26,7 +29,8 @@ from tests.servers import (
     serve,
     stubs,
 )
-from tests.triton.plain import infer
+from tests.triton.plain import infer, tensors
+from triton_omni.triton.supervisor import MAX_DEATHS
 from triton_omni_client import InternalError, OmniClient, OmniError, OverloadedError, StageUnavailableError
 
 MOST = 12
@@ -56,7 +60,8 @@ def server(tiny_omni, tmp_path_factory):
         "talker": {"kind": "qwen3_omni.talker", "from": "thinker", "replicas": 2},
         "code2wav": {"kind": "qwen3_omni.code2wav", "from": "talker"},
     }
-    limits = {"max_requests": MOST, "max_output_bytes": 2**25}  # all of ENDLESS fits, unless it is cumulative
+    # All of ENDLESS fits in one request's output, unless it is cumulative.
+    limits = {"max_requests": MOST, "max_output_bytes": 2**25, "max_buffer_bytes": 2**26}
     pipeline = {"limits": limits, "handlers": {"text": "./own.py:shout"}, "stages": stages}
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
     with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=2") as server:
@@ -103,24 +108,43 @@ def test_of_ten_times_too_many_requests_the_surplus_gets_429_at_once(server, cli
     becomes_idle(server)
 
 
-def test_a_client_that_stops_reading_has_bounded_work_and_others_are_served(server, client):
-    body = json.dumps(
-        {"text_input": "Hi", "modalities": ["audio"], "stream": True}
-        | {
-            "sampling_parameters": json.dumps(
-                {**LONG, "stages": ENDLESS["stages"], "output_kind": "cumulative"}
-            )
-        }
-    )
-    with socket.create_connection(("127.0.0.1", server.address.http_port)) as deaf:
-        head = (
-            f"POST /v2/models/omni/generate_stream HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        deaf.sendall((head + body).encode())
-        eventually(lambda: active(server))
+CUMULATIVE = {
+    "text_input": "Hi",
+    "modalities": ["audio"],
+    "stream": True,
+    "sampling_parameters": json.dumps({**LONG, "stages": ENDLESS["stages"], "output_kind": "cumulative"}),
+}
+
+
+def test_an_http_client_that_stops_reading_is_cut_and_others_are_served(server, client):
+    url = f"http://{server.http_url}/v2/models/omni/generate_stream"
+    with requests.post(url, json=CUMULATIVE, stream=True, timeout=120) as deaf:
         assert client.generate("Hi", **SPOKEN).audio.duration > 0
-        becomes_idle(server, seconds=120)  # Triton writes each sample as JSON
-        eventually(lambda: metric(server, "requests_total", outcome="too_large") == 1)
+        becomes_idle(server, seconds=120)  # Triton writes each sample as JSON, which is past the total
+        with pytest.raises(requests.exceptions.ChunkedEncodingError):
+            deaf.content  # noqa: B018
+
+
+def test_grpc_clients_that_stop_reading_share_one_bound(server, client):
+    arrays = tensors(CUMULATIVE)
+    request = ModelInferRequest(
+        model_name="omni",
+        inputs=[each._get_tensor() for each in arrays],
+        raw_input_contents=[each._get_content() for each in arrays],
+    )
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
+    with grpc.insecure_channel(server.url, small_window) as channel:
+        deaf = [GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request])) for _ in range(3)]
+        [next(each) for each in deaf]
+        assert client.generate("Hi", **SPOKEN).audio.duration > 0
+        becomes_idle(server, seconds=120)
+        ends = []
+        for responses in deaf:
+            try:
+                ends.append(list(responses)[-1].error_message[:3])
+            except grpc.RpcError as error:
+                ends.append(error.details()[:3])
+    assert sorted(ends) == ["413", "413", "429"]
 
 
 class Load:
@@ -198,27 +222,52 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client,
 
 
 def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_told(server, client):
-    def busy():
-        before = sum(thinker.cpu_times()[:2])
-        time.sleep(0.5)
-        return sum(thinker.cpu_times()[:2]) - before > 0.05
-
-    thinker = stubs(server)["thinker"]
+    endless = {"max_tokens": 8000, "ignore_eos": True}
+    url = f"http://{server.http_url}/v2/models/omni/generate"
+    client.collective_rpc("pause", stages=["talker"])
+    spoken = {"text_input": "Hi", "modalities": ["audio"]}
     with ThreadPoolExecutor() as pool:
-        endless = {
-            "text_input": "Hi",
-            "sampling_parameters": {"n": MOST, "max_tokens": 8000, "ignore_eos": True},
-        }
-        plain = pool.submit(infer, server.url, endless)
-        eventually(busy)
+        plain = pool.submit(
+            infer, server.url, {"text_input": "Hi", "sampling_parameters": endless | {"n": 8}}
+        )
+        curl = pool.submit(requests.post, url, json=spoken | {"max_tokens": 4}, timeout=60)
+        eventually(lambda: client.status().active_requests == 2 and metric(server, "stage_jobs") >= 8)
         operation = pool.submit(client.collective_rpc, "sleep", stages=["thinker"], timeout=3)
         eventually(lambda: not replicas(client)["thinker"])
         stubs(server)["omni"].kill()
-        assert isinstance(plain.exception(timeout=10), InferenceServerException)
-        assert operation.exception(timeout=10).status == 503
-    eventually(lambda: not busy(), seconds=10)
+        assert "503 stage_unavailable" in plain.exception().message()
+        assert curl.result().status_code == operation.exception().status == 503
+    eventually(lambda: metric(server, "stage_jobs") == metric(server, "stage_queue") == 0)
+    eventually(lambda: "omni" not in replicas(client))
+    client.collective_rpc("resume")
     eventually(lambda: all(replicas(client).values()))
     assert "omni is down: its process died. Loading it again" in server.output.read_text()
+
+
+def test_what_dead_models_leave_in_triton_is_freed_by_a_restart_that_loses_no_request(server, client):
+    def triton():
+        return next(each for each in serving.children() if each.name() == "tritonserver")
+
+    serving = psutil.Process(server.process.pid)
+    worn = triton()
+    victims = cycle(["talker_1", "talker", "code2wav"])
+    client.collective_rpc("pause", stages=["thinker"])
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(client.generate, "Hi", max_tokens=5, ignore_eos=True)
+        eventually(lambda: active(server))
+        while (deaths := server.output.read_text().count("is back")) < MAX_DEATHS:
+            stubs(server)[next(victims)].kill()
+            eventually(lambda: server.output.read_text().count("is back") > deaths, seconds=90)
+        eventually(lambda: client.status().draining)
+        client.collective_rpc("resume", stages=["thinker"])
+        assert running.result().usage.completion_tokens == 5
+    eventually(lambda: has_ended(worn))
+    assert requests.get(f"http://{server.http_url}/v2/health/live", timeout=60).ok
+    eventually(lambda: "Triton is back" in server.output.read_text(), seconds=120)
+    assert client.generate("Hi", **SPOKEN).audio.duration > 0
+    assert not any(map(has_ended, triton().children(recursive=True)))
+    prefix = region_of(stubs(server)["omni"]).name.partition("triton_python")[0][:24]
+    assert len(list(Path("/dev/shm").glob(f"{prefix}*"))) == len(stubs(server))
 
 
 def test_shutdown_finishes_what_it_can_within_the_grace_and_leaves_nothing(server, client):

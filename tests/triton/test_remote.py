@@ -7,12 +7,13 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+import requests
 
 from tests.media import noise, wav
 from tests.servers import becomes_idle, certificate, eventually, metric, operator, run, serve, stubs
 from triton_omni.pipeline.file import PRESETS
 from triton_omni.triton.server import Address
-from triton_omni_client import InvalidRequestError, OmniClient, StageUnavailableError
+from triton_omni_client import InvalidRequestError, OmniClient, OmniError, StageUnavailableError
 
 SPOKEN = {
     "modalities": ["text", "audio"],
@@ -108,6 +109,16 @@ def test_the_output_is_the_single_servers(cluster, client, expected):
     for seed in range(4):
         check(client, expected, seed)
     assert client.describe().voices == ["ethan", "aiden", "chelsie"]
+
+
+def test_plain_http_is_no_way_around_client_certificates(cluster):
+    url = f"http://{cluster.head.http_url}/v2"
+    refused = requests.post(f"{url}/models/omni/generate", json={"text_input": "Hi"}, timeout=60)
+    assert (refused.status_code, "need a certificate" in refused.text) == (403, True)
+    assert requests.get(f"{url}/health/live", timeout=60).ok
+    anonymous = OmniClient(cluster.head.url, ssl=True, root_certificates=cluster.file)
+    with anonymous, pytest.raises(OmniError):
+        anonymous.describe()
 
 
 def test_a_replica_added_under_load_takes_work_and_one_drained_loses_no_request(cluster, client, load):

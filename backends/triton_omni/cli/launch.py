@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from triton_omni.access import Access, api_key
 from triton_omni.cli.options import chosen_pipeline, fetch_models, has_orchestrator, require_server
 from triton_omni.cli.reply import note
 from triton_omni.models import catalog
@@ -19,7 +20,7 @@ from triton_omni.pipeline.repository import write_repository
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.triton.binary import find_binary
 from triton_omni.triton.log import Log
-from triton_omni.triton.server import Address, Server, check_certificate, pool_flags
+from triton_omni.triton.server import Address, Server, check_certificate
 
 
 @contextmanager
@@ -28,6 +29,7 @@ def launched(
     address: Address,
     log_file: str | None = None,
     on_chosen: Callable[[Pipeline], None] = lambda _: None,
+    access: Access | None = None,
 ) -> Iterator[tuple[Pipeline, Server]]:
     """The cheap checks come first. SIGTERM acts as Ctrl-C does, and either leaves nothing behind."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -51,7 +53,7 @@ def launched(
             pipeline, repository, catalog(), args.tiny, has_orchestrator(args, pipeline)
         )
         log = _open_log(log_file)
-        server = Server(binary, Path(folder), models, address, log, pool_flags(pipeline))
+        server = Server(binary, Path(folder), models, pipeline, address, access or Access(api_key()), log)
         patient = well = False
         try:
             _show_loading(server, models, "GPU" if gpus else "CPU")

@@ -17,8 +17,8 @@ from triton_omni.cli.options import (
 from triton_omni.cli.reply import note
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import SetupError
-from triton_omni.triton.server import Address
-from triton_omni.triton.supervisor import Supervisor
+from triton_omni.triton.server import Address, Server
+from triton_omni.triton.supervisor import MAX_DEATHS, Supervisor
 from triton_omni_client import AsyncOmniClient
 
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     with (
         suppress(KeyboardInterrupt),
         closing(gateway),
-        launched(args, address, args.log, gateway.start) as (pipeline, server),
+        launched(args, address, args.log, gateway.start, web.access(args)) as (pipeline, server),
     ):
         server.log.shows_requests = True
         server.log.tell(
@@ -62,16 +62,35 @@ def run(args: argparse.Namespace) -> int:
         )
         if gateway.where:
             server.log.tell(gateway.where)
-        with Supervisor(server, pipeline.name) as supervisor:
-            with suppress(KeyboardInterrupt):
-                supervisor.wait_for_shutdown()
-            server.log.tell(
-                f"Finishing the running requests, for {args.grace_seconds:g} s at most. Ctrl-C stops at once."
-            )
-            closes_at = time.monotonic() + args.grace_seconds
-            supervisor.drain(args.grace_seconds)
-            gateway.close(max(0, closes_at - time.monotonic()))  # its clients may still be reading
+        if not address.ca:
+            web.warn_if_open("Triton", address.host)
+        closes_at = None
+        while closes_at is None:
+            closes_at = _supervise(server, pipeline.name, args.grace_seconds)
+        gateway.close(max(0, closes_at - time.monotonic()))  # its clients may still be reading
     return 0
+
+
+def _supervise(server: Server, orchestrator: str, grace_seconds: float) -> float | None:
+    """Watch over one Triton process, and drain it. Gives the end of the grace, or None after a restart."""
+    with Supervisor(server, orchestrator) as supervisor:
+        interrupted = False
+        try:
+            supervisor.watch()
+        except KeyboardInterrupt:
+            interrupted = True
+        if not interrupted and not server.watch.shutdown_asked:
+            server.log.tell(f"Restarting Triton, to free what {MAX_DEATHS} dead models have left in it.")
+        server.log.tell(
+            f"Finishing the running requests, for {grace_seconds:g} s at most. Ctrl-C stops at once."
+        )
+        closes_at = time.monotonic() + grace_seconds
+        supervisor.drain(grace_seconds)
+    if interrupted or server.watch.shutdown_asked:
+        return closes_at
+    server.restart()
+    server.log.tell("Triton is back")
+    return None
 
 
 class _Gateway:

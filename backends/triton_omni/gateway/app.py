@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
+from triton_omni.access import Access
 from triton_omni.gateway import chat, images, pipeline, playground, realtime, speech, transcriptions
 from triton_omni.gateway.errors import handle_errors
-from triton_omni.gateway.guards import Access, Guard
+from triton_omni.gateway.guards import Guard
 from triton_omni_client import AsyncOmniClient
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
+from triton_omni.access import Access
 from triton_omni.gateway.app import create_app
-from triton_omni.gateway.guards import Access
 from triton_omni_client import AsyncOmniClient
 
 

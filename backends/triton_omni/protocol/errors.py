@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 class Status(IntEnum):
     INVALID_REQUEST = 400
+    UNAUTHORIZED = 401
     FORBIDDEN = 403
     UNKNOWN_REQUEST = 404
     TOO_LATE = 409

@@ -15,23 +15,26 @@ import triton_python_backend_utils as pb_utils
 from triton_omni.orchestrator.client import Response
 from triton_omni.protocol.errors import RequestError, Status, as_request_error, unavailable
 from triton_omni.triton.stub import FINAL, error_response
+from triton_omni.triton.watch import Watch
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-# Triton 2.51's gRPC front end can crash when a cancellation meets the final response. Clients cancel in
-# answer to a response, so the final one waits until the answer to the one before would have come.
+# Triton's gRPC server can crash when a cancellation meets the final response. `serve`'s front lets none
+# through. On a bare Triton, the final response waits for any cancellation that answers the one before.
 _SETTLE_SECONDS = 0.01
 
 _Outbox = SimpleQueue["tuple[TritonClient, Response | RequestError] | None"]
 
 
 class TritonClient:
-    def __init__(self, request: Any, outbox: _Outbox) -> None:
+    def __init__(self, request: Any, outbox: _Outbox, settle_seconds: float) -> None:
         self.sender = request.get_response_sender()
         self.request_id: str | None = None
+        self.call_id = ""  # the front's, for the gRPC stream or HTTP request
         self.closed = False
         self.settled_at = 0.0
+        self._settle_seconds = settle_seconds
         self._outputs = set(request.requested_output_names())
         self._outbox = outbox
 
@@ -40,6 +43,10 @@ class TritonClient:
 
     def fail(self, error: RequestError) -> None:
         self._outbox.put((self, error))
+
+    def has_left(self, hung_up: set[str] | None) -> bool:
+        """By the front's word, or else by Triton's, which has no callback for a cancellation."""
+        return self.sender.is_cancelled() if hung_up is None else self.call_id in hung_up
 
     def write(self, item: Response | RequestError) -> None:
         if isinstance(item, RequestError):
@@ -54,7 +61,7 @@ class TritonClient:
             )
         # Building an output that the client did not ask for crashes the stub of Triton 2.51.
         tensors = [pb_utils.Tensor(name, array) for name, array in arrays.items() if name in self._outputs]
-        self.closed, self.settled_at = item.final, time.monotonic() + _SETTLE_SECONDS
+        self.closed, self.settled_at = item.final, time.monotonic() + self._settle_seconds
         if tensors or item.final:
             self.sender.send(pb_utils.InferenceResponse(tensors), FINAL if item.final else 0)
 
@@ -62,9 +69,12 @@ class TritonClient:
 class Clients:
     """One thread sends and polls, so that a sender is never touched after its final response."""
 
-    def __init__(self, cancel: Callable[[str], None], on_poll: Callable[[], None]) -> None:
+    def __init__(
+        self, cancel: Callable[[str], None], on_poll: Callable[[], None], watch: Watch | None
+    ) -> None:
         self.open: set[TritonClient] = set()
         self._cancel, self._on_poll = cancel, on_poll
+        self._watch = watch
         self._outbox: _Outbox = SimpleQueue()
         self._held: dict[TritonClient, Response | RequestError] = {}  # final responses
         self._writer = threading.Thread(target=self._write_all, daemon=True)
@@ -73,7 +83,7 @@ class Clients:
         self._writer.start()
 
     def of(self, request: Any) -> TritonClient:
-        return TritonClient(request, self._outbox)
+        return TritonClient(request, self._outbox, 0 if self._watch else _SETTLE_SECONDS)
 
     def close(self) -> None:
         for client in list(self.open):
@@ -118,9 +128,9 @@ class Clients:
             self._drop(client, error_response(as_request_error(error)))
 
     def _poll(self) -> None:
+        hung_up = self._watch.hung_up() if self._watch else None
         for client in list(self.open):
-            # Triton passes a client's cancellation on to no BLS call, and has no callback for it.
-            if not client.closed and client.sender.is_cancelled():
+            if not client.closed and client.has_left(hung_up):
                 cancelled = pb_utils.TritonError("cancelled", pb_utils.TritonError.CANCELLED)
                 self._drop(client, pb_utils.InferenceResponse(error=cancelled))
             if client.closed:

@@ -1,7 +1,6 @@
 """The `omni` model: Triton's requests go to the router, and its links reach the stages by BLS or gRPC."""
 
 import json
-import math
 import threading
 from functools import partial
 from importlib import import_module
@@ -9,6 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from triton_omni.access import WRONG_KEY, Access, api_key, bearer_token
 from triton_omni.orchestrator.link import Link, Transport
 from triton_omni.orchestrator.received import Received
 from triton_omni.orchestrator.replicas import takes_jobs
@@ -16,7 +16,7 @@ from triton_omni.orchestrator.router import Router
 from triton_omni.pipeline.identity import identity_of
 from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Pipeline
-from triton_omni.protocol.errors import as_request_error
+from triton_omni.protocol.errors import RequestError, Status, as_request_error
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.messages import Identity
 from triton_omni.protocol.wire import Packet
@@ -26,7 +26,7 @@ from triton_omni.triton.remote import Remote
 from triton_omni.triton.status import log_request
 from triton_omni.triton.stub import to_packet, to_tensors
 from triton_omni.triton.tokens import operator_token, stage_token
-from triton_omni.triton.watch import Watch
+from triton_omni.triton.watch import CALL_PARAMETER, Watch
 
 _LOADING_SECONDS = 3.0  # unless Triton shows sooner that it has loaded this model
 
@@ -49,7 +49,8 @@ class OmniModel:
         self._closed = threading.Event()
         self._recorder = threading.Thread(target=self._record_all, daemon=True)
         self._recorder.start()
-        self._clients = Clients(router.cancel, self._poll)
+        self._clients = Clients(router.cancel, self._poll, watch)
+        self._access = Access(None if watch else api_key())  # under `serve`, the front has checked the key
         self._clients.start()
 
     def is_ready(self) -> bool:
@@ -59,10 +60,14 @@ class OmniModel:
     def accept(self, request: Any) -> None:
         self._loaded.set()
         client = self._clients.of(request)
-        for link in self._links:
-            link.meet(seconds=1)
         try:
-            client.request_id = self._router.submit(_received(request), client)
+            parameters = json.loads(request.parameters() or "{}")
+            client.call_id = str(parameters.pop(CALL_PARAMETER, ""))
+            if not self._access.admits([bearer_token(str(parameters.pop("authorization", "")))]):
+                raise RequestError(Status.UNAUTHORIZED, WRONG_KEY)
+            for link in self._links:
+                link.meet(seconds=1)
+            client.request_id = self._router.submit(_received(request, parameters), client)
         except Exception as error:
             client.fail(as_request_error(error))
         self._clients.open.add(client)
@@ -121,12 +126,12 @@ class OmniModel:
             if (closes_at := self._watch.closes_at) is not None:
                 self._router.drain(closes_at)
             elif self._router.draining:  # `serve` knows the grace period
-                self._watch.drain(math.inf)
+                self._watch.ask_shutdown()
             self._watch.beat(self._name, self._router.active + len(self._clients.open))
 
 
-def _received(request: Any) -> Received:
+def _received(request: Any, parameters: dict[str, Any]) -> Received:
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     strings = {name: array.tolist() for name, array in arrays.items() if array.dtype != bool}
     stream = bool(arrays["stream"][0]) if "stream" in arrays else None
-    return Received(strings, stream, json.loads(request.parameters() or "{}"))
+    return Received(strings, stream, parameters)

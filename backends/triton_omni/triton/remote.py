@@ -5,6 +5,7 @@ from pathlib import Path
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from triton_omni.access import api_key
 from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Tls
 from triton_omni.protocol.wire import SILENCE_SECONDS, Packet
@@ -23,6 +24,8 @@ class Remote:
     def __init__(self, model: str, address: str, host: str, tls: Tls | None) -> None:
         """A certificate must name `host`, from which `address` may have been resolved."""
         self._model, self._address, self._host, self._tls = model, address, host.strip("[]"), tls
+        key = api_key()
+        self._metadata = [("authorization", f"Bearer {key}")] if key else []
         self._stub: service_pb2_grpc.GRPCInferenceServiceStub | None = None
 
     def __call__(self, packet: Packet) -> Packet:
@@ -33,7 +36,7 @@ class Remote:
                 request.raw_input_contents.append(bytes(data))
         self._stub = stub = self._stub or self._connect()
         try:
-            response = stub.ModelInfer(request, timeout=SILENCE_SECONDS + 2)
+            response = stub.ModelInfer(request, timeout=SILENCE_SECONDS + 2, metadata=self._metadata)
         except grpc.RpcError as error:
             self._stub = None  # the connection may be to a machine that is gone, or a certificate renewed
             raise ConnectionError(error.details()) from None

@@ -20,17 +20,20 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO
 
+from triton_omni.access import Access
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import SetupError
 from triton_omni.triton import sweeper
 from triton_omni.triton.binary import Binary
+from triton_omni.triton.front.process import Front, Settings
 from triton_omni.triton.log import Log
 from triton_omni.triton.status import ModelStatus, read_status
-from triton_omni.triton.watch import Watch
+from triton_omni.triton.watch import CALL_PARAMETER, Watch
 
 _SHM_FOR_A_MODEL = 16 * 2**20
 _EXIT_SECONDS = 3
-_HEADER = "supervisor"
+_SPARE_CALLS = 4096  # gRPC calls at once, besides one for each request that may run
+_MAX_SOCKET_PATH = 107
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,6 @@ class Address:
     @property
     def ports(self) -> dict[str, int]:
         return {"http": self.http_port, "grpc": self.grpc_port, "metrics": self.metrics_port}
-
-    @property
-    def flags(self) -> list[str]:
-        flags = [f"--{name}-address={self.host}" for name in self.ports]
-        flags += [f"--{name}-port={port}" for name, port in self.ports.items()]
-        if self.cert:
-            flags += ["--grpc-use-ssl=1", f"--grpc-server-cert={self.cert}", f"--grpc-server-key={self.key}"]
-        return flags + ([f"--grpc-root-cert={self.ca}", "--grpc-use-ssl-mutual=1"] if self.ca else [])
 
     def check_free(self) -> None:
         if len(set(self.ports.values())) < len(self.ports):
@@ -99,29 +94,41 @@ def pool_flags(pipeline: Pipeline) -> list[str]:
 
 
 class Server:
-    """It serves `scratch/models`. Once it has stopped, or this process has died, nothing of it is left."""
+    """A Triton that serves `scratch/models`, behind its front.
+
+    Once it has stopped, or this process has died, nothing of it is left.
+    """
 
     def __init__(
         self,
         binary: Binary,
         scratch: Path,
         models: Sequence[str],
+        pipeline: Pipeline,
         address: Address,
+        access: Access,
         log: Log,
-        flags: Sequence[str],
     ) -> None:
-        if (free := shutil.disk_usage(sweeper.SHM).free) < (needed := _SHM_FOR_A_MODEL * (len(models) + 2)):
+        free = shutil.disk_usage(sweeper.SHM).free
+        needed = _SHM_FOR_A_MODEL * (len(models) + 2)
+        if free < needed:
             raise SetupError(
                 f"{sweeper.SHM} has {free >> 20} MB free, and Triton needs {needed >> 20}; "
                 "in Docker, pass --shm-size=1g"
             )
-        self.address, self.log, self.models = address, log, models
+        # Only this user can enter `scratch`, so Triton's own APIs need no key.
+        self._http_socket = str(scratch / "http")
+        grpc_socket = f"{scratch}/grpc:1"  # Triton appends the port
+        if len(grpc_socket) > _MAX_SOCKET_PATH:
+            raise SetupError(f"{scratch} is too long for a socket; set TMPDIR to a short path, such as /tmp")
+        self.address = address
+        self.log = log
+        self.models = models
         self.watch = Watch.create(scratch / "watch")
         self.shm_prefix = f"triton-omni-{secrets.token_hex(6)}-"
-        self._statuses: SimpleQueue[ModelStatus] = SimpleQueue()
-        self._errors: deque[str] = deque(maxlen=1)
-        self._secret = secrets.token_hex(16)  # it shows in argv, so it is none of the tokens
-        command = [
+        self._scratch = scratch
+        self._environment = binary.environment | self.watch.environment
+        self._command = [
             *binary.command,
             f"--model-repository={scratch / 'models'}",
             "--model-control-mode=explicit",
@@ -133,33 +140,32 @@ class Server:
             f"--backend-config=python,shm-default-byte-size={_SHM_FOR_A_MODEL}",
             # Two for each link. A stage that dies in a call keeps that call's thread for good.
             f"--backend-config=python,thread-pool-size={32 + 2 * len(models)}",
-            *(
-                f"--{flag}={apis}"
-                for flag in ("http-restricted-api", "grpc-restricted-protocol")
-                for apis in (
-                    f"model-repository:{_HEADER}={self._secret}",
-                    f"shared-memory,logging,trace:closed={secrets.token_hex(16)}",
-                )
-            ),
-            *address.flags,
-            *flags,
+            f"--http-address=unix:{self._http_socket}",
+            "--http-port=2",
+            f"--grpc-address=unix:{scratch}/grpc",
+            "--grpc-port=1",
+            f"--grpc-header-forward-pattern=^{CALL_PARAMETER}$",
+            f"--metrics-address={address.host}",
+            f"--metrics-port={address.metrics_port}",
+            *pool_flags(pipeline),
         ]
-        self._process = subprocess.Popen(
-            command,
-            env=binary.environment | self.watch.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is for us, and the session holds the stubs too
+        limits = pipeline.limits
+        settings = Settings(
+            host=address.host,
+            http_port=address.http_port,
+            grpc_port=address.grpc_port,
+            http_socket=self._http_socket,
+            grpc_socket=grpc_socket,
+            watch_folder=str(self.watch.folder),
+            access=access,
+            max_calls=_SPARE_CALLS + limits.max_requests,
+            max_unread_bytes=max(limits.max_buffer_bytes, 2 * limits.max_output_bytes),
+            cert=_read_pem(address.cert),
+            key=_read_pem(address.key),
+            ca=_read_pem(address.ca),
         )
-        self.pid = self._process.pid
-        self._sweeper = subprocess.Popen(
-            [sys.executable, "-IS", sweeper.__file__, str(self.pid), self.shm_prefix, str(scratch)],
-            stdin=subprocess.PIPE,
-            start_new_session=True,
-        )
-        self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
-        self._reader.start()
+        self.front = Front(settings)
+        self._start_triton()
 
     def wait_until_ready(self, on_loaded: Callable[[str], None]) -> None:
         loading = set(self.models)
@@ -174,8 +180,17 @@ class Server:
                 raise SetupError(f"{status.model} failed to load: {status.cause}")
             loading.discard(status.model)
             on_loaded(status.model)
+        self.front.tell("open")
+
+    def restart(self) -> None:
+        """Replace Triton with a new one, and wait until it is ready. The front's ports stay open."""
+        self._stop_triton(at_once=False)
+        self.watch.reset()
+        self._start_triton()
+        self.wait_until_ready(lambda _: None)
 
     def check_running(self) -> None:
+        self.front.check_running()
         if self._process.poll() is not None:
             raise self._stopped("unexpectedly")
 
@@ -188,17 +203,45 @@ class Server:
             return str(error)
 
     def stop(self, at_once: bool = False) -> None:
+        with closing(self.log):
+            try:
+                self._stop_triton(at_once)
+            finally:
+                self.front.stop(at_once)
+
+    def _start_triton(self) -> None:
+        self._statuses: SimpleQueue[ModelStatus] = SimpleQueue()
+        self._errors: deque[str] = deque(maxlen=1)
+        Path(self._http_socket).unlink(missing_ok=True)
+        self._process = subprocess.Popen(
+            self._command,
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is for us, and the session holds the stubs too
+        )
+        self.pid = self._process.pid
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-IS", sweeper.__file__, str(self.pid), self.shm_prefix, str(self._scratch)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True)
+        self._reader.start()
+
+    def _stop_triton(self, at_once: bool) -> None:
         try:
             if not at_once:
                 self._process.terminate()
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(_EXIT_SECONDS + 2)
         finally:
-            self._sweeper.communicate()
+            if self._sweeper.returncode is None:
+                self._sweeper.communicate(sweeper.KEEP_SCRATCH)
             self._process.kill()
             self._process.wait()
             self._reader.join(1)
-            self.log.close()
 
     def _answers(self) -> bool:
         try:
@@ -208,8 +251,11 @@ class Server:
             return False
 
     def _http(self, method: str, path: str, timeout: float | None) -> tuple[int, bytes]:
-        with closing(HTTPConnection(self.address.host, self.address.http_port, timeout)) as connection:
-            connection.request(method, path, headers={_HEADER: self._secret})
+        with closing(HTTPConnection("triton")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(timeout)
+            connection.sock.connect(self._http_socket)
+            connection.request(method, path)
             response = connection.getresponse()
             return response.status, response.read()
 
@@ -232,6 +278,10 @@ class Server:
         else:
             cause = self._errors[0] if self._errors else f"exit code {code}"
         return SetupError(f"Triton stopped {when} ({cause}); its log is {self.log}")
+
+
+def _read_pem(file: Path | None) -> bytes | None:
+    return file.read_bytes() if file else None
 
 
 def _explain(failure: str) -> str:

@@ -3,9 +3,6 @@
 It is done from outside, because `pb_utils.load_model` would block the model that calls it.
 """
 
-import ctypes
-import os
-import socket
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -14,13 +11,16 @@ from typing import Self
 
 import psutil
 
+from triton_omni.protocol.errors import SetupError
 from triton_omni.protocol.wire import SILENCE_SECONDS
 from triton_omni.triton.server import Server
 from triton_omni.triton.sweeper import SHM
 
 _POLL_SECONDS = 0.25
 _LONGEST_BACKOFF = 60.0  # and a model that lived this long comes back at once
-_PIDFD_GETFD = 438
+# For each model that has died, Triton keeps about 50 threads, 16 MiB of shared memory and a zombie.
+# After about 35, `omni` has no thread left for its calls.
+MAX_DEATHS = 10
 
 
 class Supervisor:
@@ -29,6 +29,7 @@ class Supervisor:
         self._orchestrator = orchestrator
         self._stopping = threading.Event()
         self._down: set[str] = set()
+        self._deaths: list[str] = []
 
     def __enter__(self) -> Self:
         for model in self._server.models:
@@ -38,9 +39,12 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         self._stopping.set()
 
-    def wait_for_shutdown(self) -> None:
-        """Until an operator's `shutdown`."""
-        while self._watch.closes_at is None:
+    def watch(self) -> None:
+        """Return at an operator's `shutdown`, or once Triton is due for a restart."""
+        while not self._watch.shutdown_asked:
+            # A Triton does not start while one of its models cannot load.
+            if len(self._deaths) >= MAX_DEATHS and not self._down:
+                return
             self._server.check_running()
             time.sleep(0.1)
 
@@ -62,6 +66,7 @@ class Supervisor:
             if not (cause := self._wait_for_fault(model)):
                 return
             self._down.add(model)
+            self._deaths.append(model)
             if time.monotonic() - since > _LONGEST_BACKOFF:
                 backoff = 0.0
             while cause and not self._stopping.is_set():
@@ -71,7 +76,8 @@ class Supervisor:
                 )
                 self._server.change(model, "unload")
                 if model == self._orchestrator:
-                    _close_connections(self._server)
+                    with suppress(SetupError):  # `watch` reports a front that has stopped
+                        self._server.front.tell("lost")
                 if self._stopping.wait(backoff):
                     return
                 backoff = min(max(1.0, 2 * backoff), _LONGEST_BACKOFF)
@@ -126,22 +132,3 @@ def _status(pid: int) -> str:
     with suppress(psutil.Error):
         return psutil.Process(pid).status()
     return psutil.STATUS_DEAD
-
-
-def _close_connections(server: Server) -> None:
-    """Triton never ends the requests of a model that died, so their clients would wait for ever.
-
-    A container's seccomp profile may forbid this. The SDK does not depend on it.
-    """
-    ports = server.address.http_port, server.address.grpc_port
-    with suppress(OSError, psutil.Error):
-        own = {each.laddr for each in psutil.Process().net_connections("tcp")}  # another model may be loading
-        triton = os.pidfd_open(server.pid)
-        try:
-            for each in psutil.Process(server.pid).net_connections("tcp"):
-                if each.raddr and each.raddr not in own and each.laddr.port in ports:
-                    copy = ctypes.CDLL(None).syscall(_PIDFD_GETFD, triton, each.fd, 0)
-                    with suppress(OSError, ValueError), socket.socket(fileno=copy) as connection:
-                        connection.shutdown(socket.SHUT_RDWR)
-        finally:
-            os.close(triton)

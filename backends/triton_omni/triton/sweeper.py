@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SHM = Path("/dev/shm")
+KEEP_SCRATCH = b"keep"  # from a `serve` that lives, and removes that folder itself
 
 
 def _kill_session(session: int) -> bool:
@@ -29,14 +30,15 @@ def _kill_session(session: int) -> bool:
 def main(session: str, shm_prefix: str, scratch: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # a service manager signals every process at once
-    sys.stdin.buffer.read()
+    said = sys.stdin.buffer.read()
     for _ in range(200):
         if not _kill_session(int(session)):
             break
         time.sleep(0.05)
     for region in SHM.glob(f"{shm_prefix}*"):
         region.unlink(missing_ok=True)
-    shutil.rmtree(scratch, ignore_errors=True)
+    if said != KEEP_SCRATCH:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

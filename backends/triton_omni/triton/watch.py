@@ -15,6 +15,7 @@ from typing import NamedTuple
 _VARIABLE = "TRITON_OMNI_WATCH"
 _BEAT, _TIME = struct.Struct("qdq"), struct.Struct("d")
 LOADING = -1
+CALL_PARAMETER = "omni-call"  # the request parameter in which the front names a request's call
 
 
 class Beat(NamedTuple):
@@ -25,12 +26,12 @@ class Beat(NamedTuple):
 
 class Watch:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.environment = {_VARIABLE: str(folder)}
 
     @classmethod
     def create(cls, folder: Path) -> "Watch":
-        folder.mkdir()
+        (folder / "hung-up").mkdir(parents=True)
         return cls(folder)
 
     @classmethod
@@ -42,7 +43,7 @@ class Watch:
 
     def last_beat(self, model: str) -> Beat | None:
         with suppress(OSError, struct.error):
-            return Beat(*_BEAT.unpack((self._folder / f"{model}.beat").read_bytes()))
+            return Beat(*_BEAT.unpack((self.folder / f"{model}.beat").read_bytes()))
         return None
 
     def kill_if_stalled(self, model: str) -> None:
@@ -56,7 +57,7 @@ class Watch:
             with suppress(OSError):
                 os.killpg(beat.pid, signal.SIGKILL)
             with suppress(OSError):  # so that its id, which may be given out again, is never used twice
-                (self._folder / f"{model}.beat").unlink()
+                (self.folder / f"{model}.beat").unlink()
 
     def drain(self, closes_at: float) -> None:
         self._write("drain", _TIME.pack(closes_at))
@@ -65,31 +66,56 @@ class Watch:
     def closes_at(self) -> float | None:
         """When running requests fail, if the server drains."""
         with suppress(OSError, struct.error):
-            return _TIME.unpack((self._folder / "drain").read_bytes())[0]
+            return _TIME.unpack((self.folder / "drain").read_bytes())[0]
         return None
+
+    def reset(self) -> None:
+        """Forget the drain and the heartbeats of a Triton that has stopped."""
+        for file in (self.folder / "drain", *self.folder.glob("*.beat")):
+            file.unlink(missing_ok=True)
+
+    def hang_up(self, call: str) -> None:
+        """The client of that call has gone."""
+        self._write(f"hung-up/{call}", b"")
+
+    def forget_hang_up(self, call: str) -> None:
+        (self.folder / "hung-up" / call).unlink(missing_ok=True)
+
+    def hung_up(self) -> set[str]:
+        with suppress(OSError):
+            return {file.name for file in (self.folder / "hung-up").iterdir()}
+        return set()
+
+    def ask_shutdown(self) -> None:
+        self._write("shutdown", b"")
+
+    @property
+    def shutdown_asked(self) -> bool:
+        """By an operator."""
+        return (self.folder / "shutdown").exists()
 
     def count_restart(self, model: str) -> None:
         self._write(f"{model}.restarts", b"%20d" % (self.restarts(model) + 1))
 
     def restarts(self, model: str) -> int:
         with suppress(OSError, ValueError):
-            return int((self._folder / f"{model}.restarts").read_bytes())
+            return int((self.folder / f"{model}.restarts").read_bytes())
         return 0
 
     def keep_remotes(self, places: list[tuple[str, str]]) -> None:
         """Those that operators have registered, for the next `omni`."""
         with suppress(OSError):
-            (self._folder / "remotes").write_text(json.dumps(places))
+            (self.folder / "remotes").write_text(json.dumps(places))
 
     def remotes(self) -> list[tuple[str, str]]:
         with suppress(OSError, ValueError):
-            return [(stage, url) for stage, url in json.loads((self._folder / "remotes").read_text())]
+            return [(stage, url) for stage, url in json.loads((self.folder / "remotes").read_text())]
         return []
 
     def _write(self, name: str, data: bytes) -> None:
         """In place, which a full disk allows."""
         with (
             suppress(OSError),
-            os.fdopen(os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
+            os.fdopen(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file,
         ):
             file.write(data)

@@ -1,0 +1,147 @@
+"""The gRPC port. Messages pass as bytes, and no cancellation reaches Triton, which it could crash."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import grpc
+
+from triton_omni.access import WRONG_KEY, bearer_token
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.triton.front.calls import Call, Calls, triton_is_away
+from triton_omni.triton.front.process import Settings
+from triton_omni.triton.watch import CALL_PARAMETER
+
+_SERVICE = "/inference.GRPCInferenceService/"
+_STREAM = f"{_SERVICE}ModelStreamInfer"
+_LIVE = f"{_SERVICE}ServerLive"
+_HEALTH = {_LIVE, f"{_SERVICE}ServerReady", f"{_SERVICE}ModelReady", "/grpc.health.v1.Health/Check"}
+_UNARY = {
+    _SERVICE + name
+    for name in ("ServerMetadata", "ModelMetadata", "ModelConfig", "ModelStatistics", "ModelInfer")
+}
+_IS_LIVE = b"\x08\x01"  # ServerLiveResponse(live=True)
+_UNARY_SECONDS = 30  # a stage answers within a second, unless it has died
+_CODES = {
+    Status.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
+    Status.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    Status.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Status.STAGE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+}
+_ANY_SIZE = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
+_SERVER_OPTIONS = [
+    *_ANY_SIZE,
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 60_000),  # so that the calls of a machine that has vanished end
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 4000),
+]
+
+
+class GrpcRelay:
+    """It is built on threads, because only gRPC's threaded server can cut a call that is stuck in a write."""
+
+    def __init__(self, settings: Settings, calls: Calls) -> None:
+        self._settings = settings
+        self._calls = calls
+        self._readers = ThreadPoolExecutor(2 * settings.max_calls)  # one may outlast its client
+        self._server: Any = None
+        self._triton: Any = None
+
+    def open(self) -> None:
+        """Connect to the Triton that has just started, and listen if that is not done yet."""
+        settings = self._settings
+        options = [*_ANY_SIZE, ("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+        self._triton = grpc.insecure_channel(f"unix:{settings.grpc_socket}", options)
+        if self._server:
+            return
+        self._server = grpc.server(
+            ThreadPoolExecutor(settings.max_calls),
+            handlers=[self],
+            options=_SERVER_OPTIONS,
+            maximum_concurrent_rpcs=settings.max_calls,
+        )
+        address = f"{settings.host}:{settings.grpc_port}"
+        if settings.cert:
+            credentials = grpc.ssl_server_credentials(
+                [(settings.key, settings.cert)], settings.ca, require_client_auth=bool(settings.ca)
+            )
+            self._server.add_secure_port(address, credentials)
+        else:
+            self._server.add_insecure_port(address)
+        self._server.start()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop(grace=0.5).wait()
+
+    def service(self, details: Any) -> Any:
+        """The handler of a call. gRPC asks for it before any message is read."""
+        method = details.method
+        if method in _HEALTH:
+            return grpc.unary_unary_rpc_method_handler(partial(self._relay_unary, method))
+        keys = [bearer_token(value) for name, value in details.invocation_metadata if name == "authorization"]
+        if not self._settings.access.admits(keys):
+            return _refusal(RequestError(Status.UNAUTHORIZED, WRONG_KEY))
+        if method == _STREAM:
+            return grpc.stream_stream_rpc_method_handler(self._relay_stream)
+        if method in _UNARY:
+            return grpc.unary_unary_rpc_method_handler(partial(self._relay_unary, method))
+        return _refusal(RequestError(Status.FORBIDDEN, "this API is restricted"))
+
+    def _relay_unary(self, method: str, request: bytes, context: Any) -> bytes:
+        try:
+            return self._triton.unary_unary(method)(request, timeout=_UNARY_SECONDS)
+        except grpc.RpcError as error:
+            if method == _LIVE:  # while Triton restarts, `serve` must not be killed
+                return _IS_LIVE
+            return context.abort(error.code(), error.details())
+
+    def _relay_stream(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        calls = self._calls
+        changed = threading.Event()
+        call = calls.open(changed.set, context.cancel)
+        stream = self._triton.stream_stream(_STREAM)
+        responses = stream(_until_cancelled(requests), metadata=[(CALL_PARAMETER, call.id)])
+        call.cut_triton = responses.cancel
+        self._readers.submit(self._read, call, responses)
+        if not context.add_callback(partial(calls.client_left, call)):
+            calls.client_left(call)
+        while True:
+            changed.clear()
+            response, ended = calls.peek(call)
+            if response is not None:
+                yield response
+                calls.written(call)
+            elif ended:
+                break
+            else:
+                changed.wait()
+        if call.error:
+            _abort(context, call.error)
+
+    def _read(self, call: Call, responses: Iterator[bytes]) -> None:
+        try:
+            for response in responses:
+                self._calls.add(call, response)
+        except grpc.RpcError:
+            self._calls.triton_ended(call, triton_is_away())
+        else:
+            self._calls.triton_ended(call)
+
+
+def _until_cancelled(requests: Iterator[bytes]) -> Iterator[bytes]:
+    """A client's cancellation becomes the plain end of its requests."""
+    with suppress(grpc.RpcError):
+        yield from requests
+
+
+def _refusal(error: RequestError) -> Any:
+    return grpc.stream_stream_rpc_method_handler(lambda _, context: _abort(context, error))
+
+
+def _abort(context: Any, error: RequestError) -> None:
+    context.abort(_CODES[error.status], str(error))

@@ -1,0 +1,155 @@
+"""The HTTP port. Triton hands no header of `generate` to a model, so access is checked here."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+import aiohttp
+from aiohttp import web
+
+from triton_omni.access import WRONG_KEY, bearer_token
+from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.triton.front.calls import Call, Calls, triton_is_away
+from triton_omni.triton.front.process import Settings
+from triton_omni.triton.watch import CALL_PARAMETER
+
+_LIVE = "/v2/health/live"
+_MODEL = r"/v2/models/[\w.%+-]+(/versions/\d+)?"
+_HEALTH = re.compile(rf"/v2/health/(live|ready)|{_MODEL}/ready")
+_GENERATE = re.compile(rf"{_MODEL}/generate(_stream)?")
+_OTHERS = re.compile(rf"/v2|{_MODEL}(/(config|stats|infer))?")
+_OBJECT_START = re.compile(rb"\s*\{\s*")
+_HEADERS = ("Content-Type", "Content-Encoding", "Accept-Encoding", "Inference-Header-Content-Length")
+_MAX_BODY_BYTES = 2**31 - 2**10  # as on gRPC
+
+
+class HttpRelay:
+    def __init__(self, settings: Settings, calls: Calls) -> None:
+        self._settings = settings
+        self._calls = calls
+        self._triton = aiohttp.ClientSession(
+            "http://triton",
+            connector=aiohttp.UnixConnector(settings.http_socket, limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            skip_auto_headers=_HEADERS,
+            auto_decompress=False,
+        )
+        self._readers: set[asyncio.Task[None]] = set()
+        self._listening = False
+
+    async def open(self) -> None:
+        if self._listening:
+            return
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
+        await runner.setup()
+        await web.TCPSite(runner, self._settings.host.strip("[]"), self._settings.http_port).start()
+        self._listening = True
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        path = request.rel_url.raw_path
+        if not _HEALTH.fullmatch(path) and (refusal := self._refusal(request, path)):
+            return _error_response(refusal)
+        body = await request.read()
+        changed = asyncio.Event()
+        call = self._calls.open(_on_loop(changed.set), _on_loop(partial(_cut, request)))
+        response = web.StreamResponse()
+        parts = _tagged(body, call) if _GENERATE.fullmatch(path) else [memoryview(body)]
+        reader = asyncio.create_task(self._read(call, request, parts, response))
+        self._readers.add(reader)
+        reader.add_done_callback(self._readers.discard)
+        call.cut_triton = _on_loop(reader.cancel)
+        try:
+            await self._write(call, request, response, changed)
+        except ConnectionError:
+            return response
+        finally:
+            self._calls.client_left(call)
+        if call.error is None:
+            return response
+        if response.prepared:
+            _cut(request)  # so that it does not look whole
+            return response
+        # While Triton restarts, `serve` must not be killed.
+        return web.Response() if path == _LIVE else _error_response(call.error)
+
+    def _refusal(self, request: web.Request, path: str) -> RequestError | None:
+        access, headers = self._settings.access, request.headers
+        if self._settings.ca:
+            return RequestError(Status.FORBIDDEN, "clients need a certificate, so use the gRPC port")
+        if cause := access.page_refusal(headers.get("Host", ""), headers.get("Origin")):
+            return RequestError(Status.FORBIDDEN, cause)
+        if not access.admits([bearer_token(headers.get("Authorization", ""))]):
+            return RequestError(Status.UNAUTHORIZED, WRONG_KEY)
+        if not (_GENERATE.fullmatch(path) or _OTHERS.fullmatch(path)):
+            return RequestError(Status.FORBIDDEN, "this API is restricted")
+        return None
+
+    async def _read(
+        self, call: Call, request: web.Request, body: list[memoryview], response: web.StreamResponse
+    ) -> None:
+        """Send the request to Triton, and read its answer to the end, whether or not the client stays."""
+        headers = {name: request.headers[name] for name in _HEADERS if name in request.headers}
+        headers["Content-Length"] = str(sum(map(len, body)))
+        error: RequestError | None = triton_is_away()
+        try:
+            async with self._triton.request(
+                request.method, request.rel_url.raw_path, headers=headers, data=_pieces(body)
+            ) as answer:
+                response.set_status(answer.status)
+                for name in (*_HEADERS, "Content-Length"):
+                    if name in answer.headers:
+                        response.headers[name] = answer.headers[name]
+                async for data in answer.content.iter_any():
+                    self._calls.add(call, data)
+            error = None
+        except aiohttp.ClientError:
+            pass
+        finally:
+            self._calls.triton_ended(call, error)
+
+    async def _write(
+        self, call: Call, request: web.Request, response: web.StreamResponse, changed: asyncio.Event
+    ) -> None:
+        while True:
+            changed.clear()
+            data, ended = self._calls.peek(call)
+            if data is not None:
+                await response.prepare(request)
+                await response.write(data)
+                self._calls.written(call)
+            elif ended:
+                return
+            else:
+                await changed.wait()
+
+
+def _tagged(body: bytes, call: Call) -> list[memoryview]:
+    """The body of `generate`, with the call's id as its first key."""
+    whole = memoryview(body)
+    start = _OBJECT_START.match(body)
+    if start is None or body.startswith(b"}", start.end()):
+        return [whole]
+    return [memoryview(f'{{"{CALL_PARAMETER}":"{call.id}",'.encode()), whole[start.end() :]]
+
+
+async def _pieces(parts: list[memoryview]) -> AsyncIterator[memoryview]:
+    """A large body goes in slices, between which other calls are served."""
+    for part in parts:
+        for start in range(0, len(part), 2**18):
+            yield part[start : start + 2**18]
+
+
+def _on_loop(callback: Callable[[], object]) -> Callable[[], object]:
+    return partial(asyncio.get_running_loop().call_soon_threadsafe, callback)
+
+
+def _cut(request: web.Request) -> None:
+    if request.transport:
+        request.transport.abort()
+
+
+def _error_response(error: RequestError) -> web.Response:
+    return web.json_response({"error": str(error)}, status=error.status)
