@@ -73,6 +73,7 @@ class Kind:
     early: frozenset[str] = frozenset()
     steerable: bool = False  # it takes `Steer`
     open_ended: bool = False  # its model decides which of `inputs` and `gives` it has
+    system_prompt: str | None = None  # what its makers prescribe, for a pipeline file that sets none
 
     def function(self, name: str) -> Any:
         return pkgutil.resolve_name(f"{self.module}:{name}")
