@@ -3,17 +3,24 @@
 import re
 import sys
 import threading
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from tests.orchestrator.world import PIPELINE, World, floats
 from tests.servers import eventually
+from triton_omni.engines.host import Host
 from triton_omni.models import catalog
+from triton_omni.orchestrator.link import Link
 from triton_omni.pipeline.file import read_pipeline
-from triton_omni.protocol.messages import Abort, Finished, InputEnd, Span, Start, Text, Transcript
+from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.messages import Abort, Finished, Identity, InputEnd, Span, Start, Text, Transcript
 
 DOCS = (Path(__file__).parents[2] / "docs/pipelines.md").read_text()
 PIECES = ["My name is Rumpel", "stiltskin", ", said he."]
@@ -171,3 +178,40 @@ def test_a_handler_that_raises_lets_nothing_be_spoken(own):
     eventually(lambda: client.error)
     world.router.tick()
     assert world.got("talker", job)[1:] == [Abort(job)]
+
+
+def call(host, packet):
+    answers = SimpleQueue()
+    host.call(packet, answers.put)
+    return answers.get()
+
+
+@pytest.mark.parametrize(("preset", "model"), [("qwen3-omni", "tiny_omni"), ("qwen2.5-omni", "tiny_omni25")])
+def test_an_omni_model_says_the_handled_text_as_it_would_say_that_reply(own, preset, model, request):
+    """Its real stages run in this process, for one router with a handler and one without."""
+
+    def sound(world, **keys):
+        talker = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+        client = world.ask(modalities=["audio"], stream=False, stages={"talker": talker}, **keys)
+        eventually(lambda: client.ends)
+        return client.chunks()[0]
+
+    own.swap = lambda piece, event: "No name." if event["final"] else None
+    pipeline = read_pipeline(preset, catalog())
+    plain = World(replicas=0, pipeline=pipeline)
+    handled = World(replicas=0, pipeline=pipeline, handlers={"text": "own:swap"})
+    with ExitStack() as stack:
+        for name, stage in pipeline.stages.items():
+            load = partial(
+                catalog()[stage.kind].function("load"), StageConfig(str(request.getfixturevalue(model)))
+            )
+            host = Host(load, "cpu", "secret", Identity(stage.kind, "", {}, 1), 60)
+            stack.callback(host.close)
+            for router in (plain.router, handled.router):
+                link = Link(name, partial(call, host), "secret", partial(router.hear, name), 2**30)
+                stack.callback(link.close)
+                link.meet(10)
+                router.replicas.of[name].append(link)
+        spoken = sound(handled)
+        np.testing.assert_allclose(spoken, sound(plain, tokens=None, reply="No name."), atol=1e-5)
+        assert not np.allclose(spoken, sound(plain), atol=1e-5)

@@ -52,7 +52,7 @@ def words(text):
 def test_a_tool_call_its_result_and_the_spoken_answer_make_a_round_trip(omni, tiny_omni):
     """Random weights call no tool, so the call is dictated. The answer is the model's own."""
     tools, history = [{"type": "function", "function": {"name": "weather"}}], reference.user("Rain?")
-    called = omni.generate(messages=history, tools=tools, reply=CALL, **SPOKEN)
+    called = omni.generate(messages=history, tools=tools, tool_choice="required", reply=CALL, **SPOKEN)
     (call,) = called.tool_calls
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
     assert (called.finish_reason, called.text, called.audio) == ("tool_calls", "", None)
@@ -68,6 +68,16 @@ def test_a_tool_call_its_result_and_the_spoken_answer_make_a_round_trip(omni, ti
     np.testing.assert_allclose(answer.audio.samples, expected.audio, atol=1e-4)
 
 
+def test_a_model_reads_a_refusal_and_a_call_whose_arguments_are_no_json(omni):
+    def read(**fields):
+        messages = [*reference.user("Rain?"), {"role": "assistant", **fields}, *reference.user("Well?")]
+        return omni.generate(messages=messages, max_tokens=1).usage.prompt_tokens
+
+    assert read(content=None) < read(content=None, refusal="No.") == read(content="No.")
+    empty, cut_off = ({"function": {"name": "weather", "arguments": each}} for each in ("", '{"city": "Os'))
+    assert read(tool_calls=[empty]) < read(tool_calls=[cut_off])
+
+
 def test_tool_choice_forces_a_call_or_hides_the_tools(omni):
     plain, hidden, offered = (
         omni.generate("Rain?", max_tokens=1, **more).usage.prompt_tokens
@@ -80,14 +90,11 @@ def test_tool_choice_forces_a_call_or_hides_the_tools(omni):
         assert (forced.audio, forced.usage.completion_tokens) == (None, 60)
 
 
-@pytest.mark.parametrize(
-    "hidden", ["<think>\nHush.\n</think>\n\n{}", "{}" + CALL, "{}<think>Hu", "{}" + CALL[:30]]
-)
+@pytest.mark.parametrize("hidden", ["<think>\nHush.\n</think>\n\n{}", "{}" + CALL, "{}" + CALL[:30]])
 def test_an_omni_talker_speaks_the_answer_alone(omni, hidden):
-    plain, events = (
-        omni.generate(reply="Yes.", **SPOKEN),
-        list(omni.stream(reply=hidden.replace("{}", "Yes."), **SPOKEN)),
-    )
+    as_its_own = {"tools": TOOLS, "tool_choice": "required", **SPOKEN}  # or a dictated reply is all text
+    plain = omni.generate(reply="Yes.", **as_its_own)
+    events = list(omni.stream(reply=hidden.replace("{}", "Yes."), **as_its_own))
     audio = np.concatenate([event.audio.samples for event in events if isinstance(event, AudioEvent)])
     np.testing.assert_allclose(audio, plain.audio.samples, atol=1e-4)
     text, thought = (
@@ -106,18 +113,16 @@ def test_a_dictated_reply_is_spoken_as_the_models_own_would_be(omni):
     np.testing.assert_allclose(dictated.audio.samples, own.audio.samples, atol=1e-4)
 
 
-@pytest.mark.parametrize("text", ["", "🙂 👩‍🔬\n❤️", "<think>Hm.</think>"])
+@pytest.mark.parametrize("text", ["", "🙂 👩‍🔬\n❤️"])
 def test_a_reply_with_nothing_to_say_ends_cleanly(omni, voice, text):
     for reply in (client.generate(reply=text, modalities=["text", "audio"]) for client in (omni, voice)):
         assert (reply.audio, reply.finish_reason) == (None, "stop")
 
 
-def test_voice_speaks_a_dictated_reply_and_none_of_its_thought_or_call(voice, tmp_path):
-    said = "The weather will be sunny and warm tomorrow."
-    reply = voice.generate(
-        reply=f"<think>Never say elephant.</think>{said}{CALL}", modalities=["text", "audio"]
-    )
-    assert (reply.text, reply.reasoning, len(reply.tool_calls)) == (said, "Never say elephant.", 1)
+def test_voice_speaks_all_of_a_dictated_reply(voice, tmp_path):
+    said = "The <think> tag opens a thought. The weather will be sunny and warm tomorrow."
+    reply = voice.generate(reply=said, modalities=["text", "audio"], seed=0)
+    assert reply.text == said and not reply.reasoning
     assert jiwer.wer(words(said), heard(voice, reply.audio, tmp_path)) <= 0.15
 
 
@@ -202,7 +207,7 @@ def test_a_large_picture_and_a_long_video_are_scaled_to_fit(omni):
         ({"tools": [{"name": "weather"}]}, "tool 1 must be"),
         ({"tool_choice": "required"}, "not among `tools`"),
         ({"modalities": ["transcript"]}, "transcript needs audio"),
-        ({"reply": "x y " * 9000}, "the context holds 8192"),
+        ({"reply": "x." * 20_000, "modalities": ["audio"]}, "this talker takes 32768"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

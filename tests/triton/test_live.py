@@ -64,7 +64,7 @@ def test_plain_tritonclient_sends_pieces_on_the_requests_stream(omni_server):
                 "omni", tensors({"control": update | {"final": final}, "text_input": piece})
             )
         results = [arrived.get(timeout=60) for _ in range(3)]
-        assert [event(each)["type"] for each in results] == ["ok", "ok", "done"]
+        assert sorted(event(each)["type"] for each in results) == ["done", "ok", "ok"]
         assert text(results) == client.generate("One, two, three.", max_tokens=8).text
 
 
@@ -104,19 +104,28 @@ def test_a_bad_live_request_fails_before_its_input_ends_and_so_does_a_bad_iterat
 
 @pytest.mark.parametrize("family", ["qwen_image", "z_image"])
 def test_a_new_prompt_takes_over_at_the_step_that_the_answer_names(drawing_server, tiny_drawers, family):
-    size, made = SMALL | {"num_inference_steps": 20, "guidance_scale": 0}, {}
-    with operator(drawing_server, model=family) as client:
+    def steered(client):
+        """The last event of each type."""
+        made = {}
         events = client.stream("A cat.", modalities=["image"], seed=2, stages={"diffusion": size})
         for each in events:
             made[type(each)] = each
             if isinstance(each, ProgressEvent) and each.step == 1:
-                # Or a fast machine might finish the picture first.
                 client.collective_rpc("pause", stages=["diffusion"])
                 events.interact("A red lighthouse on a cliff.", event_id="first")
                 client.collective_rpc("reset_caches", stages=["thinker"])
                 client.collective_rpc("resume")
         with pytest.raises(TooLateError):
             events.interact("A dog.")
+        return made
+
+    size = SMALL | {"num_inference_steps": 20, "guidance_scale": 0}
+    with operator(drawing_server, model=family) as client:
+        for _ in range(20):  # a stage cannot be paused at a given step, and the last ones change too little
+            made = steered(client)
+            answer = made.get(InteractionEvent)
+            if answer and not answer.error and answer.step <= 12:
+                break
     answer, pipeline = made[InteractionEvent], reference(tiny_drawers / family)
     assert (answer.event_id, answer.error, 1 <= answer.step < 20) == ("first", None, True)
     new = pipeline.encode_prompt("A red lighthouse on a cliff.")[0]

@@ -3,8 +3,8 @@
 import base64
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -12,10 +12,10 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from tests import media
-from tests.servers import eventually, stubs
+from tests.servers import becomes_idle, eventually, operator
 from tests.triton.plain import event, infer, tensors, text
 from triton_omni.protocol import wire
-from triton_omni_client import AudioEvent, OmniClient
+from triton_omni_client import OmniClient
 
 SHORT = {"max_tokens": 6, "seed": 1, "stages": {"talker": {"max_tokens": 5, "ignore_eos": True}}}
 SPOKEN = {"text_input": "Hi", "modalities": ["text", "audio"], "sampling_parameters": SHORT}
@@ -106,15 +106,15 @@ def test_an_input_past_its_limit_gets_a_413(omni_server):
         InferenceServerException, match="413 too_large: with audio 65, the request has 65 files"
     ):
         infer(omni_server.url, {"audio": [b"RIFF"] * 65})
+    with pytest.raises(InferenceServerException, match="413 too_large: messages has more than the limit"):
+        infer(omni_server.url, {"messages": json.dumps([{}] * 500_000)})
     with pytest.raises(InferenceServerException, match="413 too_large: text_input has 2000000 bytes"):
         infer(omni_server.url, {"text_input": "a" * 2_000_000})
 
 
 def test_audio_may_be_raw_base64_or_a_data_url(voice_server, tmp_path):
     with OmniClient(voice_server.url) as client:
-        client.generate("Say hello.", modalities=["audio"], max_tokens=8, seed=0).audio.save(
-            tmp_path / "a.wav"
-        )
+        client.generate(reply="Hello there.", modalities=["audio"], seed=0).audio.save(tmp_path / "a.wav")
     raw = (tmp_path / "a.wav").read_bytes()
     forms = [raw, base64.encodebytes(raw), b"data:audio/wav;codecs=1,2;base64," + base64.b64encode(raw)]
     done = [
@@ -159,26 +159,30 @@ def test_128_requests_with_one_triton_id_each_get_their_own_reply(omni_server):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_cancelled_request_stops_its_work_in_every_stage(omni_server, stream):
-    stages = [process for name, process in stubs(omni_server).items() if name != "omni"]
+    """The stages are paused before the cancellation, so no job can have ended by itself."""
 
-    def busy():
-        before = [sum(stage.cpu_times()[:2]) for stage in stages]
-        time.sleep(1)
-        return [sum(stage.cpu_times()[:2]) - was > 0.02 for stage, was in zip(stages, before, strict=True)]
+    def held():
+        return [replica.active_requests for (replica,) in admin.status().stages.values()]
 
     endless = {"max_tokens": 8000, "ignore_eos": True}
     inputs = SPOKEN | sampling(endless | {"stages": {"talker": endless}}) | {"stream": stream}
-    with grpc.InferenceServerClient(omni_server.url) as client:
-        client.start_stream(lambda result, error: None)
-        for _ in range(8):  # enough to keep the thinker at work for much longer than this test
-            client.async_stream_infer("omni", tensors(inputs))
-        eventually(lambda: all(busy()))
-        client.stop_stream(cancel_requests=True)
-    eventually(lambda: not any(busy()), seconds=5)
-    with OmniClient(omni_server.url) as client:
-        assert any(
-            isinstance(each, AudioEvent) for each in client.stream("Hi", modalities=["audio"], **SHORT)
-        )
+    with operator(omni_server) as admin, grpc.InferenceServerClient(omni_server.url) as client:
+        responses = SimpleQueue()
+        client.start_stream(lambda result, error: responses.put(result))
+        try:
+            if not stream:  # no response would show that they have begun
+                admin.collective_rpc("pause")
+            for _ in range(8):
+                client.async_stream_infer("omni", tensors(inputs))
+            while stream and event(responses.get(timeout=60))["type"] != "audio":
+                pass
+            admin.collective_rpc("pause")
+            eventually(lambda: held() == [8, 8, 8])
+            client.stop_stream(cancel_requests=True)
+            becomes_idle(omni_server)
+        finally:
+            admin.collective_rpc("resume")
+        assert admin.generate("Hi", modalities=["audio"], **SHORT).audio.duration > 0
 
 
 def test_clients_that_leave_just_before_the_end_do_no_harm(omni_server):
