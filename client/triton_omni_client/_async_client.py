@@ -8,6 +8,7 @@ import grpc
 import msgspec
 
 from triton_omni_client import _responses
+from triton_omni_client._abort import AbortSearch
 from triton_omni_client._async_call import AsyncCall, AsyncEventStream
 from triton_omni_client._endpoint import Endpoint, PemFile, call_metadata, credentials
 from triton_omni_client._exchange import Exchange, Generation
@@ -106,7 +107,15 @@ class AsyncOmniClient:
 
     async def abort(self, *request_ids: str, timeout: float | None = None) -> list[str]:
         """Waits until every stage has let go of those requests, and gives the ones that were running."""
-        return (await self._control(timeout, type="abort", request_ids=request_ids))["request_ids"]
+        search = AbortSearch(self._endpoint.model, request_ids, timeout)
+        while not search.over:
+            call = AsyncCall(self._open(), search.question(), search.seconds_left, self._calls)
+            answers = await call.read_all()
+            search.note(call.exchange, answers[0])
+        for call in list(self._calls):
+            if search.claim(call.exchange):
+                call.outgoing.put_nowait(call.exchange.abort)
+        return search.aborted
 
     async def status(self, *, timeout: float | None = None) -> Status:
         """How each replica is."""

@@ -8,6 +8,7 @@ import grpc
 import msgspec
 
 from triton_omni_client import _responses
+from triton_omni_client._abort import AbortSearch
 from triton_omni_client._call import Call, EventStream
 from triton_omni_client._endpoint import Endpoint, PemFile, call_metadata, credentials
 from triton_omni_client._exchange import Exchange, Generation
@@ -18,10 +19,10 @@ from triton_omni_client._results import Description, Reply, RpcResult, Status
 class OmniClient:
     """A connection to one pipeline, which any number of threads may use at once.
 
-    `url` is the server's gRPC `host:port`, and `model` is the pipeline's name. The TLS settings
-    are tritonclient's. `headers` go with every request, and `channel_args` to gRPC. `api_key` is
-    by default TRITON_OMNI_API_KEY. `token` is the server's TRITON_OMNI_TOKEN, which an operator's
-    methods need too.
+    `url` is the server's gRPC `host:port`; if the host has several addresses, calls take turns among
+    them. `model` is the pipeline's name. The TLS settings are tritonclient's. `headers` go with every
+    request, and `channel_args` to gRPC. `api_key` is by default TRITON_OMNI_API_KEY. `token` is the
+    server's TRITON_OMNI_TOKEN, which an operator's methods need too.
     """
 
     def __init__(
@@ -112,7 +113,15 @@ class OmniClient:
 
     def abort(self, *request_ids: str, timeout: float | None = None) -> list[str]:
         """Waits until every stage has let go of those requests, and gives the ones that were running."""
-        return (self._control(timeout, type="abort", request_ids=request_ids))["request_ids"]
+        search = AbortSearch(self._endpoint.model, request_ids, timeout)
+        while not search.over:
+            call = Call(self._open(), search.question(), search.seconds_left, self._calls)
+            answers = call.read_all()
+            search.note(call.exchange, answers[0])
+        for call in list(self._calls):
+            if search.claim(call.exchange):
+                call.outgoing.put(call.exchange.abort)
+        return search.aborted
 
     def status(self, *, timeout: float | None = None) -> Status:
         """How each replica is."""

@@ -118,10 +118,16 @@ def from_status(status: int, text: str) -> OmniError:
     return error
 
 
+def from_prefixed(text: str) -> OmniError | None:
+    """The error that a text such as `503 stage_unavailable: ...` names."""
+    prefix = _PREFIX.match(text)
+    return from_status(int(prefix[1]), text) if prefix else None
+
+
 def from_message(text: str, model: str) -> OmniError:
     """Triton's gRPC streams drop an error's code, so the pipeline puts its status in the text."""
-    if prefix := _PREFIX.match(text):
-        return from_status(int(prefix[1]), text)
+    if error := from_prefixed(text):
+        return error
     # The rest come from Triton itself, before the pipeline sees the request.
     if re.search("has no available versions|is not healthy|health mutex|Server is stopping", text):
         return StageUnavailableError(f"{model} is down ({text})")

@@ -3,10 +3,10 @@ import inspect
 
 import pytest
 
+from tests.client.relay import ABORT
 from triton_omni_client import (
     AsyncOmniClient,
     DeadlineExceededError,
-    DoneEvent,
     InvalidRequestError,
     OmniClient,
     TextEvent,
@@ -14,7 +14,6 @@ from triton_omni_client import (
 )
 
 SHORT = {"max_tokens": 8, "ignore_eos": True, "temperature": 1}
-ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
 
 
 def run(url, scenario):
@@ -55,11 +54,11 @@ def test_tasks_share_one_connection_and_get_their_own_replies(omni_server, relay
     assert len(relay.sent) == 1
 
 
-def test_break_aborts_even_while_a_variable_holds_the_stream(relay):
+def test_break_aborts_even_while_a_variable_holds_the_stream(relay, endless):
     async def scenario(client):
-        events = client.stream("Hello", **ENDLESS)
+        events = client.stream("Hello", **endless)
         async for _ in events:
-            assert not relay.sees_an_abort(within=0)
+            assert not relay.has_sent(ABORT)
             break
         assert await asyncio.to_thread(relay.sees_an_abort)
         assert (await client.generate("Hello", **SHORT)).usage.completion_tokens == 8
@@ -68,19 +67,22 @@ def test_break_aborts_even_while_a_variable_holds_the_stream(relay):
 
 
 @pytest.mark.parametrize("waiting_in", ["generate", "the stream", "the loop's body"])
-def test_cancelling_a_task_aborts_its_request(relay, waiting_in):
-    async def ask(client):
+def test_cancelling_a_task_aborts_its_request(relay, waiting_in, endless):
+    async def ask(client, began):
         if waiting_in == "generate":
-            await client.generate("Hello", **ENDLESS)
-        events = client.stream("Hello", **ENDLESS)
+            began.set()
+            await client.generate("Hello", **endless)
+        events = client.stream("Hello", **endless)
         async for _ in events:
+            began.set()
             if waiting_in == "the loop's body":
-                await asyncio.sleep(60)
+                await asyncio.Event().wait()
 
     async def scenario(client):
-        await client.describe()
-        task = asyncio.create_task(ask(client))
-        await asyncio.sleep(0.1)
+        began = asyncio.Event()
+        task = asyncio.create_task(ask(client, began))
+        await began.wait()
+        await asyncio.to_thread(relay.wait_until, lambda: relay.has_sent(b"Hello"))
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
@@ -89,30 +91,31 @@ def test_cancelling_a_task_aborts_its_request(relay, waiting_in):
     run(relay.url, scenario)
 
 
-def test_closing_a_stream_from_another_task_ends_its_loop(omni_server):
+def test_closing_a_stream_from_another_task_ends_its_loop(omni_server, endless):
     async def scenario(client):
-        events = client.stream("Hello", **ENDLESS)
-        asyncio.get_running_loop().call_later(0.05, events.close)
-        assert not any([isinstance(event, DoneEvent) async for event in events])
+        events = client.stream("Hello", **endless)
+        async for event in events:
+            assert isinstance(event, TextEvent)
+            asyncio.get_running_loop().call_soon(events.close)
 
     run(omni_server.url, scenario)
 
 
-def test_closing_the_client_fails_a_request_and_does_not_cancel_its_task(omni_server):
+def test_closing_the_client_fails_a_request_and_does_not_cancel_its_task(relay, endless):
     async def scenario(client):
-        task = asyncio.create_task(client.generate("Hello", **ENDLESS))
-        await asyncio.sleep(0.05)
+        task = asyncio.create_task(client.generate("Hello", **endless))
+        await asyncio.to_thread(relay.wait_until, lambda: relay.has_sent(b"Hello"))
         await client.close()
         with pytest.raises(UnreachableError, match="closed"):
             await task
 
-    run(omni_server.url, scenario)
+    run(relay.url, scenario)
 
 
-def test_failures_are_typed(omni_server, dead_url):
+def test_failures_are_typed(omni_server, dead_url, endless):
     with pytest.raises(InvalidRequestError, match="max_tokens"):
         run(omni_server.url, lambda client: text_of(client.stream("Hello", max_token=3)))
     with pytest.raises(DeadlineExceededError):
-        run(omni_server.url, lambda client: client.generate("Hello", timeout=0.05, **ENDLESS))
+        run(omni_server.url, lambda client: client.generate("Hello", timeout=0.05, **endless))
     with pytest.raises(UnreachableError, match=dead_url):
         run(dead_url, lambda client: client.generate("Hello"))

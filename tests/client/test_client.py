@@ -1,14 +1,15 @@
+import json
 import ssl
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tests import servers
+from tests.client.relay import ABORT
 from triton_omni_client import (
     AudioEvent,
     DeadlineExceededError,
@@ -27,7 +28,6 @@ SPOKEN = {
     "modalities": ["text", "audio"],
     "stages": {"talker": {"max_tokens": 6, "ignore_eos": True}},
 }
-ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
 
 
 @pytest.fixture
@@ -66,6 +66,7 @@ def test_text_is_the_turn_after_the_messages(client):
     apart = client.generate("And?", messages=history, **SHORT)
     together = client.generate(messages=[*history, {"role": "user", "content": "And?"}], **SHORT)
     assert (apart.text, apart.usage) == (together.text, together.usage)
+    assert client.generate("And?", messages=json.dumps(history).encode(), **SHORT).usage == apart.usage
     assert apart.usage.prompt_tokens > client.generate("And?", **SHORT).usage.prompt_tokens
 
 
@@ -84,8 +85,9 @@ def test_describe_says_what_the_pipeline_gives(client):
 def test_audio_is_sent_as_a_path_as_bytes_or_as_a_list(voice_server, tmp_path):
     file = tmp_path / "speech.wav"
     with OmniClient(voice_server.url) as client:
-        question = "What is the capital of France?"
-        client.generate(question, modalities=["audio"], max_tokens=12, temperature=0).audio.save(file)
+        client.generate(reply="The capital of France is Paris.", modalities=["audio"], seed=1).audio.save(
+            file
+        )
         options = {"modalities": ["text", "transcript"], "max_tokens": 1}
         heard = client.generate(audio=str(file), **options).transcript
         events = list(client.stream(audio=[file, file.read_bytes()], **options))
@@ -106,51 +108,51 @@ def test_threads_share_one_connection_and_get_their_own_replies(relay):
     assert len(relay.sent) == 1
 
 
-def test_break_aborts_even_while_a_variable_holds_the_stream(relay):
+def test_break_aborts_even_while_a_variable_holds_the_stream(relay, endless):
     with OmniClient(relay.url) as client:
-        events = client.stream("Hello", **ENDLESS)
+        events = client.stream("Hello", **endless)
         for _ in events:
-            assert not relay.sees_an_abort(within=0)
+            assert not relay.has_sent(ABORT)
             break
         assert relay.sees_an_abort()
         assert client.generate("Hello", **SHORT).text
 
 
-def test_an_exception_in_the_loop_aborts(relay):
+def test_an_exception_in_the_loop_aborts(relay, endless):
     with OmniClient(relay.url) as client:
-        events = client.stream("Hello", **ENDLESS)
+        events = client.stream("Hello", **endless)
         with pytest.raises(KeyError):
             for _ in events:
                 raise KeyError
         assert relay.sees_an_abort()
 
 
-def test_a_stream_that_is_dropped_unread_is_aborted(relay):
+def test_a_stream_that_is_dropped_unread_is_aborted(relay, endless):
     with OmniClient(relay.url) as client:
-        client.describe()
-        events = client.stream("Hello", **ENDLESS)
-        client.describe()  # by now the request has left
+        events = client.stream("Hello", **endless)
+        relay.wait_until(lambda: relay.has_sent(b"Hello"))
         del events
         assert relay.sees_an_abort()
 
 
-def test_closing_a_stream_from_another_thread_ends_its_loop(client):
-    events = client.stream("Hello", **ENDLESS)
-    threading.Timer(0.05, events.close).start()
-    assert not any(isinstance(event, DoneEvent) for event in events)
+def test_closing_a_stream_from_another_thread_ends_its_loop(client, endless):
+    events = client.stream("Hello", **endless)
+    for event in events:
+        assert isinstance(event, TextEvent)
+        threading.Thread(target=events.close).start()
 
 
-def test_closing_the_client_fails_its_running_requests(client):
+def test_closing_the_client_fails_its_running_requests(client, endless):
     with pytest.raises(UnreachableError, match="closed"):
-        for _ in client.stream("Hello", **ENDLESS):
+        for _ in client.stream("Hello", **endless):
             client.close()
     with pytest.raises(RuntimeError, match="closed"):
         client.describe()
 
 
-def test_a_lost_connection_is_an_error_and_not_a_short_reply(relay):
+def test_a_lost_connection_is_an_error_and_not_a_short_reply(relay, endless):
     with OmniClient(relay.url) as client, pytest.raises(UnreachableError):
-        for _ in client.stream("Hello", **ENDLESS):
+        for _ in client.stream("Hello", **endless):
             relay.close()
 
 
@@ -172,9 +174,9 @@ def test_a_bad_request_raises_the_servers_reason(client, arguments, named):
         assert str(raised.value) == f"400 invalid_request: {raised.value.message}"
 
 
-def test_a_timeout_ends_the_request(client):
+def test_a_timeout_ends_the_request(client, endless):
     with pytest.raises(DeadlineExceededError):
-        client.generate("Hello", timeout=0.05, **ENDLESS)
+        client.generate("Hello", timeout=0.05, **endless)
 
 
 @pytest.mark.parametrize("name", ["nope", "thinker"])
@@ -184,10 +186,9 @@ def test_a_name_that_is_no_pipeline_is_refused(omni_server, name):
 
 
 def test_no_server_is_a_quick_error_that_names_the_address(dead_url):
-    start = time.monotonic()
-    with OmniClient(dead_url) as client, pytest.raises(UnreachableError, match=dead_url):
+    with OmniClient(dead_url) as client, pytest.raises(UnreachableError, match=dead_url) as raised:
         client.generate("Hello")
-    assert time.monotonic() - start < 2
+    assert "refused" in raised.value.message  # and not the timeout for connecting
 
 
 def test_the_http_address_is_told_from_the_grpc_one(omni_server):
