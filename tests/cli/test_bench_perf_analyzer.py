@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 
+from tests.client.relay import Relay
 from tests.servers import ROOT
 from triton_omni.cli.main import main
 from triton_omni.cli.measure import measure
@@ -48,6 +50,19 @@ def test_it_sends_each_request_once_and_sees_what_the_sdk_sees(binary, omni_serv
     for each in theirs.samples:
         assert each.done.stages["code2wav"].first_output_ms / 1000 < each.first_audio <= each.total
     assert theirs.elapsed < sum(each.total for each in theirs.samples) <= 3 * theirs.elapsed
+
+
+def test_the_key_reaches_the_server_and_is_in_no_command_line(binary, omni_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_OMNI_API_KEY", "sesame")
+    wrapper, arguments = tmp_path / "perf_analyzer", tmp_path / "arguments"
+    wrapper.write_text(f'#!/bin/sh\necho "$@" >{arguments}\nexec {binary} "$@"\n')
+    wrapper.chmod(0o755)
+    with closing(Relay(omni_server.url)) as relay:
+        report = analyze(wrapper, relay.url, [{"text": "Hi", **SPEECH}] * 4, concurrency=2)
+    assert (len(report.samples), report.failures) == (4, [])
+    assert relay.has_sent(b"Bearer sesame")
+    assert "--streaming" in arguments.read_text()
+    assert "sesame" not in arguments.read_text()
 
 
 def test_pictures_are_measured_although_they_leave_the_export_no_text(binary, drawing_server, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 
 from triton_omni.protocol.errors import SetupError
 
-_FILES = ("root_certificates", "private_key", "certificate_chain")
+PEM_FILES = ("root_certificates", "private_key", "certificate_chain")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="use TLS; any of the next three implies it",
         default=argparse.SUPPRESS,
     )
-    for name in _FILES:
+    for name in PEM_FILES:
         parser.add_argument(f"--{name.replace('_', '-')}", metavar="PEM", default=argparse.SUPPRESS)
 
 
@@ -31,6 +31,6 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     given = vars(args)
     if ("private_key" in given) != ("certificate_chain" in given):
         raise SetupError("--private-key and --certificate-chain are given together")
-    files = {name: given[name] for name in _FILES if name in given}
+    files = {name: given[name] for name in PEM_FILES if name in given}
     place = {"url": given.get("url", "localhost:8001"), "model": given.get("name", "omni")}
     return place | {"ssl": "ssl" in given or bool(files), **files}

@@ -12,10 +12,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from triton_omni.cli.key_relay import key_relay
 from triton_omni.cli.measure import Report
 from triton_omni.cli.profile_export import read_export
 from triton_omni.protocol.errors import SetupError
-from triton_omni_client import OmniError
+from triton_omni_client import OmniError, UnauthorizedError
 
 _TLS_FLAGS = {
     "root_certificates": "--ssl-grpc-root-certifications-file",
@@ -44,6 +45,17 @@ def analyze(
 
     perf_analyzer stops at the first error and exports nothing, so a report with failures has no samples.
     """
+    key = os.environ.get("TRITON_OMNI_API_KEY", "").strip()
+    if not key:
+        return _run(binary, url, requests, concurrency, **settings)
+    # A stream for each user, and room for its questions about the model.
+    with key_relay(url, key, concurrency + 4, settings) as relay:
+        return _run(binary, relay, requests, concurrency, model=settings.get("model", "omni"))
+
+
+def _run(
+    binary: str, url: str, requests: Sequence[Mapping[str, Any]], concurrency: int, **settings: Any
+) -> Report:
     with tempfile.TemporaryDirectory(prefix="triton-omni-bench-") as folder:
         inputs, export = Path(folder, "inputs.json"), Path(folder, "export.json")
         inputs.write_text(json.dumps({"data": [_step(**request) for request in requests]}))
@@ -82,5 +94,5 @@ def _step(text: str, modalities: Sequence[str], **sampling: Any) -> dict[str, An
 
 def _error(line: str, message: str) -> OmniError:
     """The SDK's error that reads as the server's line does."""
-    errors = (kind(message) for kind in OmniError.__subclasses__())
+    errors = (kind(message) for kind in (*OmniError.__subclasses__(), UnauthorizedError))
     return next((error for error in errors if str(error) == line), OmniError(line))
