@@ -16,9 +16,7 @@ _INPUTS = ("text", "audio", "image", "video", "mask")
 _NOT_MET = StageInfo(device="", dtype="")  # of a stage that has never answered
 
 
-def description(
-    pipeline: Pipeline, planner: Planner, replicas: Replicas, draining: bool = False
-) -> dict[str, Any]:
+def description(pipeline: Pipeline, planner: Planner, replicas: Replicas, draining: bool) -> dict[str, Any]:
     """What the whole pipeline takes and gives, and how much of that can be served now."""
     infos = {name: replicas.info(name) or _NOT_MET for name in replicas.of}
     request_limits = msgspec.structs.asdict(pipeline.limits) | {"max_n": MAX_CHOICES}
