@@ -29,6 +29,8 @@ podDefaults:
   priorityClassName: serving
   runtimeClassName: nvidia
   serviceAccountName: omni
+clusterDomain: cluster.example
+gateway: {existingSecret: key, allowOrigins: ["https://example.org"], allowHosts: [omni.example.org]}
 service: {type: LoadBalancer, annotations: {internal: "true"}}
 tokens: {existingSecret: tokens}
 huggingFace: {existingSecret: hub, offline: true}

@@ -1,4 +1,4 @@
-"""Rendered Deployments as local processes.
+"""Rendered workloads as local processes.
 
 What a node would provide is all that is put in: each pod has a loopback address of its own, a volume is a
 folder, and a headless Service's name is the address of the pod that it selects.
@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 import requests
 
-from tests.deploy.tools import selects
+from tests.deploy.tools import selects, volumes_of, workloads
 from tests.servers import COMMAND
 
 
@@ -24,9 +24,9 @@ def addresses(count):
 
 
 class Pod:
-    def __init__(self, deployment, address, folder):
-        template = deployment["spec"]["template"]
-        self.name, self.namespace = (deployment["metadata"][key] for key in ("name", "namespace"))
+    def __init__(self, workload, address, folder):
+        template, self.volumes = workload["spec"]["template"], volumes_of(workload)
+        self.name, self.namespace = (workload["metadata"][key] for key in ("name", "namespace"))
         self.labels, self.spec = template["metadata"]["labels"], template["spec"]
         (self.container,) = self.spec["containers"]
         self.address, self.root, self.process = address, folder / self.name, None
@@ -51,8 +51,7 @@ class Release:
 
     def __init__(self, objects, folder, addresses, secrets, claims):
         self.objects, self.claims = objects, claims
-        deployments = objects["Deployment"].values()
-        self.pods = [Pod(*each, folder) for each in zip(deployments, addresses, strict=True)]
+        self.pods = [Pod(*each, folder) for each in zip(workloads(objects).values(), addresses, strict=True)]
         self.secrets = secrets | {
             name: {key: base64.b64decode(value) for key, value in secret["data"].items()}
             for name, secret in objects.get("Secret", {}).items()
@@ -90,7 +89,7 @@ class Release:
             time.sleep(0.3)
 
     def _start(self, pod):
-        volumes = {each["name"]: each for each in pod.spec["volumes"]}
+        volumes = {each["name"]: each for each in pod.volumes}
         mounts = {each["mountPath"]: volumes[each["name"]] for each in pod.container["volumeMounts"]}
         assert mounts.pop("/dev/shm")["emptyDir"]["medium"] == "Memory"  # the machine's own stands in
         folders = {path: pod.root / volume["name"] for path, volume in mounts.items()}

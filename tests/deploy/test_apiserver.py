@@ -9,7 +9,7 @@ import pytest
 import requests
 import yaml
 
-from tests.deploy.tools import daemon, helm, render, write_certificate
+from tests.deploy.tools import daemon, helm, render, volumes_of, workloads, write_certificate
 from tests.servers import eventually
 from triton_omni.triton.server import Address
 
@@ -93,10 +93,11 @@ def api(tmp_path_factory):
         yield api
 
 
-def pod_of(deployment):
-    template = deployment["spec"]["template"]
-    metadata = deployment["metadata"] | template["metadata"]
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+def pod_of(workload):
+    template = workload["spec"]["template"]
+    metadata = workload["metadata"] | template["metadata"]
+    spec = template["spec"] | {"volumes": volumes_of(workload)}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
 @pytest.mark.parametrize("shape", ["single", "split"])
@@ -104,7 +105,7 @@ def pod_of(deployment):
 def test_every_object_is_accepted_and_every_pod_is_restricted(api, shape, values):
     objects = render(values | {"shape": shape})
     objects.pop("ServiceMonitor", None)  # its definition comes with the Prometheus Operator
-    pods = [pod_of(each) for each in objects["Deployment"].values()]
+    pods = [pod_of(each) for each in workloads(objects).values()]
     for each in [*(each for kind in objects.values() for each in kind.values()), *pods]:
         response = api.create(each, dryRun="All")
         assert response.status_code == 201, response.text
@@ -112,7 +113,7 @@ def test_every_object_is_accepted_and_every_pod_is_restricted(api, shape, values
 
 
 def test_this_server_refuses_an_unknown_field_and_a_pod_that_is_not_restricted(api):
-    deployment = render({})["Deployment"]["demo-omni"]
+    deployment = render({"tiny": True})["Deployment"]["demo-omni"]
     deployment["spec"]["replica"] = 1
     assert "unknown field" in api.create(deployment, dryRun="All").text
     del deployment["spec"]["template"]["spec"]["securityContext"]
@@ -120,13 +121,14 @@ def test_this_server_refuses_an_unknown_field_and_a_pod_that_is_not_restricted(a
 
 
 def test_an_upgrade_to_the_other_shape_keeps_the_tokens(api):
-    def tokens_after(action, shape):
-        done = helm(action, "kept", {"shape": shape}, "--namespace=models", kubeconfig=api.kubeconfig)
+    def tokens_after(action, kind, **values):
+        done = helm(action, "kept", values, "--namespace=models", kubeconfig=api.kubeconfig)
         assert done.returncode == 0, done.stderr
-        assert "rollout status deployment/kept-omni" in done.stdout
+        assert f"rollout status {kind}/kept-omni" in done.stdout
         return api.get("/api/v1/namespaces/models/secrets/kept-tokens").json()["data"]
 
-    first = tokens_after("install", "single")
+    first = tokens_after("install", "statefulset")
     assert len({first["token"], first["stage-token"]}) == 2
-    assert tokens_after("upgrade", "split") == first
-    assert api.get("/apis/apps/v1/namespaces/models/deployments/kept-talker").ok
+    assert tokens_after("upgrade", "statefulset", preset="voice", podDefaults={"replicas": 2}) == first
+    assert tokens_after("upgrade", "deployment", shape="split") == first
+    assert api.get("/apis/apps/v1/namespaces/models/statefulsets/kept-talker").ok

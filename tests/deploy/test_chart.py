@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, IMAGE, helm, render, selects
+from tests.deploy.tools import CHART, IMAGE, helm, render, selects, volumes_of, workloads
 from tests.servers import ROOT
 from triton_omni.models import catalog
 from triton_omni.pipeline.checks import check_machine
@@ -24,7 +24,18 @@ def pipeline_of(objects, folder):
 
 
 def templates(objects):
-    return {name.removeprefix("demo-"): d["spec"]["template"] for name, d in objects["Deployment"].items()}
+    return {name.removeprefix("demo-"): d["spec"]["template"] for name, d in workloads(objects).items()}
+
+
+def container_of(objects, name="omni"):
+    return templates(objects)[name]["spec"]["containers"][0]
+
+
+def cache_of(workload):
+    mounts = workload["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+    (name,) = (each["name"] for each in mounts if each["mountPath"] == "/cache")
+    (volume,) = (each for each in volumes_of(workload) if each["name"] == name)
+    return volume
 
 
 def gpus_of(objects):
@@ -102,18 +113,19 @@ def test_a_pods_own_values_replace_the_defaults():
     assert pods["talker"]["spec"]["terminationGracePeriodSeconds"] > 305
     (autoscaler,) = (each["spec"] for each in objects["HorizontalPodAutoscaler"].values())
     assert (autoscaler["minReplicas"], autoscaler["maxReplicas"]) == (2, 5)
-    assert autoscaler["scaleTargetRef"]["name"] == "demo-talker"
-    assert "replicas" not in objects["Deployment"]["demo-talker"]["spec"]  # an upgrade would reset them
+    target = autoscaler["scaleTargetRef"]
+    assert target["name"] == "demo-talker"
+    assert "replicas" not in objects[target["kind"]]["demo-talker"]["spec"]  # an upgrade would reset them
 
 
 def test_selectors_pick_the_right_pods_of_their_own_release():
     objects = render(SPLIT)
-    pods = objects["Deployment"] | render(SPLIT, "other")["Deployment"]
+    pods = workloads(objects) | workloads(render(SPLIT, "other"))
 
     def picked(selector):
         return {n for n, d in pods.items() if selects(selector, d["spec"]["template"]["metadata"]["labels"])}
 
-    for name in objects["Deployment"]:
+    for name in workloads(objects):
         assert picked(objects["PodDisruptionBudget"][name]["spec"]["selector"]) == {name}
         assert picked({"matchLabels": objects["Service"][name]["spec"]["selector"]}) == {name}
     assert picked({"matchLabels": objects["Service"]["demo"]["spec"]["selector"]}) == {"demo-omni"}
@@ -154,6 +166,68 @@ def test_an_api_key_leaves_no_way_around_the_gateway():
     assert opened == {9000: None, 8002: None, 8000: peers, 8001: peers}
 
 
+@pytest.mark.parametrize("values", [{"gateway": {"enabled": False}}, {"tls": {"existingSecret": "own"}}])
+def test_without_the_gateway_the_key_guards_tritons_ports(values):
+    objects = render(values | {"gateway": values.get("gateway", {}) | {"existingSecret": "key"}})
+    assert "TRITON_OMNI_API_KEY" in [each["name"] for each in container_of(objects)["env"]]
+    assert 8001 in [port["port"] for port in objects["Service"]["demo"]["spec"]["ports"]]
+    assert "NetworkPolicy" not in objects
+
+
+def test_the_services_names_are_allowed_hosts():
+    gateway = {"enabled": False, "allowHosts": ["omni.example.org"], "allowOrigins": ["https://example.org"]}
+    objects = render({"gateway": gateway, "clusterDomain": "k8s.example"})
+    suffixes = ("", ".models", ".models.svc", ".models.svc.k8s.example")
+    hosts = {"omni.example.org", *(name + suffix for name in objects["Service"] for suffix in suffixes)}
+    flags = {each for each in container_of(objects)["args"] if each.startswith("--allow-")}
+    assert flags == {"--allow-origin=https://example.org", *(f"--allow-host={host}" for host in hosts)}
+
+
+def test_every_pod_requests_cpu_and_memory():
+    def requests(values, name="omni"):
+        return container_of(render(values), name)["resources"]["requests"]
+
+    assert requests({}) == {"cpu": "3250m", "memory": "13Gi"}
+    assert requests({"preset": "voice", "device": "cpu"}) == {"cpu": "1750m", "memory": "4Gi"}
+    assert requests(SPLIT) == {"cpu": "250m", "memory": "1Gi"}
+    four = SPLIT | stages(talker={"gpus": [[0], [1]], "replicas": 2})
+    assert requests(four, "talker") == {"cpu": "4250m", "memory": "17Gi"}
+    assert requests({"podDefaults": {"resources": {"requests": {"cpu": 8}}}}) == {"cpu": 8, "memory": "13Gi"}
+    # Kubernetes refuses a request above its limit.
+    assert requests({"podDefaults": {"resources": {"limits": {"memory": "2Gi"}}}}) == {"cpu": "3250m"}
+
+
+def test_each_pod_that_downloads_keeps_a_claim_of_its_own():
+    talker = {"replicas": 3, "cacheSize": "20Gi", "cacheStorageClass": "fast"}
+    objects = render(SPLIT | {"pods": {"talker": talker}})
+    assert list(objects["Deployment"]) == ["demo-omni"]  # it has no model
+    for workload in objects["StatefulSet"].values():
+        (claim,) = workload["spec"]["volumeClaimTemplates"]
+        assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
+        assert "persistentVolumeClaim" in cache_of(workload)
+        assert objects["Service"][workload["spec"]["serviceName"]]["spec"]["clusterIP"] == "None"
+    (claim,) = objects["StatefulSet"]["demo-talker"]["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["storageClassName"] == "fast"
+    assert claim["spec"]["resources"] == {"requests": {"storage": "20Gi"}}
+    (name,) = render({}, "r" * 53)["StatefulSet"]
+    assert len(f"{name}-0123456789") <= 63  # the label of its revision
+
+
+@pytest.mark.parametrize(
+    ("values", "source"),
+    [
+        ({"podDefaults": {"cacheVolume": {"nfs": {"server": "files", "path": "/"}}}}, "nfs"),
+        ({"podDefaults": {"strategy": {"type": "Recreate"}}}, "emptyDir"),
+        ({"huggingFace": {"offline": True}}, "emptyDir"),
+        ({"tiny": True}, "emptyDir"),
+    ],
+)
+def test_a_pod_with_its_own_volume_or_strategy_or_with_no_download_is_a_deployments(values, source):
+    objects = render(values)
+    assert "StatefulSet" not in objects
+    assert source in cache_of(objects["Deployment"]["demo-omni"])
+
+
 @pytest.mark.parametrize(
     "text",
     ["no", "1e3", "=", ' a: "b" # {{ .Release.Name }} $(HOME) <&> \\ é 小 🙂\n---\nkind: Pod\n\t%s\n\n'],
@@ -191,7 +265,7 @@ def test_text_stays_text(text, tmp_path):
         (stages(talker={"gpus": 1}), "gpus"),
         (stages(talker={"from": "code2wav"}), "cycle"),
         (stages(omni={"kind": "chat.thinker"}), "the orchestrator's"),
-        (SPLIT | stages(Talker={"kind": "piper.talker"}), "two Deployments would be named demo-talker"),
+        (SPLIT | stages(Talker={"kind": "piper.talker"}), "two workloads would be named demo-talker"),
         (SPLIT | stages(**{"a" * 60: {"kind": "piper.talker"}}), "cannot name a Service"),
         ({"pods": {"talker": {"replicas": 2}}}, "the single shape has no such pod, only omni"),
         (SPLIT | {"pods": {"talker": {"gpus": 2}}}, "gpus"),
@@ -200,7 +274,8 @@ def test_text_stays_text(text, tmp_path):
         ({"podDefaults": {"graceSeconds": -1}}, "graceSeconds"),
         ({"podDefaults": {"shmSize": "lots"}}, "shmSize"),
         ({"gateway": {"allowOrigins": ["example.org"]}}, "allowOrigins"),
-        ({"gateway": {"existingSecret": "key"}, "tls": {"existingSecret": "own"}}, "end TLS at an Ingress"),
+        ({"gateway": {"allowHosts": ["https://example.org"]}}, "allowHosts"),
+        ({"podDefaults": {"cacheSize": "lots"}}, "cacheSize"),
         ({"tls": {"clientAuth": True}}, "needs tls.existingSecret"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

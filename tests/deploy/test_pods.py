@@ -1,7 +1,9 @@
 """Both shapes as local processes, with a Prometheus that watches them."""
 
 import json
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -12,18 +14,21 @@ from tests.deploy.pods import Release, addresses
 from tests.deploy.prometheus import scraping
 from tests.deploy.tools import render, tool, write_certificate
 from tests.servers import ROOT, eventually
-from triton_omni_client import AudioEvent, OmniClient, UnreachableError
+from triton_omni_client import OmniClient, TextEvent, UnauthorizedError, UnreachableError
 
 DASHBOARD = json.loads((ROOT / "deploy" / "grafana" / "triton-omni.json").read_text())
 ADAPTER = yaml.safe_load((ROOT / "deploy" / "prometheus-adapter" / "values.yaml").read_text())
 NAMES = {"single": "omni", "split": "speaker"}  # of each shape's pipeline
 COMMON = {"device": "cpu", "huggingFace": {"offline": True}, "serviceMonitor": {"enabled": True}}
-POD = {"autoscaling": {"maxReplicas": 2}, "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}
+# With the kernels that this machine has compiled already.
+VARIABLES = {"OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": os.getenv("XDG_CACHE_HOME") or f"{Path.home()}/.cache"}
+POD = {"autoscaling": {"maxReplicas": 2}, "env": [{"name": k, "value": v} for k, v in VARIABLES.items()]}
 VALUES = {
     "single": {"tiny": True, "podDefaults": POD, "gateway": {"existingSecret": "key", "allowOrigins": ["*"]}},
     "split": {
         "pipeline": {"name": NAMES["split"], "model": "/cache/model"},
         "podDefaults": POD | {"cacheVolume": {"persistentVolumeClaim": {"claimName": "weights"}}},
+        "pods": {"talker": {"env": [*POD["env"], {"name": "TRITON_OMNI_PLAIN", "value": "1"}]}},
         "tls": {"existingSecret": "certificate", "clientAuth": True},
     },
 }
@@ -70,7 +75,7 @@ def clients(folder, releases, query):
             releases[shape].url(f"{shape}-omni", "grpc"), model=NAMES[shape], token=token, **options
         )
 
-    with client("single") as single, client("split", **tls) as split:
+    with client("single", api_key="sesame") as single, client("split", **tls) as split:
         eventually(lambda: single.status().ready and split.status().ready)
         yield {"single": single, "split": split}
 
@@ -102,6 +107,23 @@ def test_the_gateway_answers_on_the_service_to_those_with_the_key(releases, repl
         assert completion.choices[0].message.content == replies["single"].text
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
+
+
+def test_the_key_guards_tritons_port_too(releases, clients):
+    client = OmniClient(releases["single"].url("single-omni", "grpc"), api_key="other")
+    with client, pytest.raises(UnauthorizedError):
+        client.generate("Hi")
+
+
+def test_a_fall_back_to_plain_torch_shows_in_status_and_the_metrics(clients, query):
+    def causes(shape):
+        return [each[0].kernel_fallback for each in clients[shape].status().stages.values()]
+
+    assert causes("single") == [None] * 3
+    assert causes("split") == [None, "turned_off: TRITON_OMNI_PLAIN is set", None]
+    eventually(lambda: query("triton_omni_stage_kernel_fallback == 1"))
+    (series,) = query("triton_omni_stage_kernel_fallback == 1")
+    assert (series["metric"]["pod"], series["metric"]["cause"]) == ("split-talker", "turned_off")
 
 
 @shapes
@@ -159,14 +181,22 @@ def test_the_adapters_rule_gives_each_autoscaler_its_metric(releases, query, rep
 
 def test_pods_that_are_terminated_finish_their_requests(releases, clients, replies):
     """Last, since it ends them. All get the signal at once, as they do in an upgrade."""
-    streams = [client.stream("Go on.", **speech(100)) for client in clients.values()]
+    for client in clients.values():
+        client.collective_rpc("pause", stages=["talker"])
+    streams = [client.stream("Go on.", **speech(12)) for client in clients.values()]
     events = [iter(stream) for stream in streams]
     for each in events:
-        assert any(isinstance(event, AudioEvent) for event in each)
+        assert any(isinstance(event, TextEvent) for event in each)
     pods = [pod for release in releases.values() for pod in release.pods]
     for pod in pods:
         pod.process.terminate()
+    single, split = clients["single"], clients["split"]
+    eventually(lambda: single.status().draining and split.status().draining)
+    eventually(lambda: split.status().stages["talker"][0].state == "draining")
+    assert not releases["single"].pods[0].passes("readinessProbe")
+    for client in clients.values():
+        client.collective_rpc("resume", stages=["talker"])
     for *_, done in events:
-        assert done.usage.audio_seconds == pytest.approx((1920 * 100 - 555) / 24000)
+        assert done.usage.audio_seconds == pytest.approx((1920 * 12 - 555) / 24000)
     for pod in pods:
         assert pod.process.wait(pod.spec["terminationGracePeriodSeconds"]) == 0, pod.output()

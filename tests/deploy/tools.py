@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 import yaml
@@ -38,14 +39,36 @@ def helm(action, release, values, *flags, kubeconfig=os.devnull):
         )
 
 
+@cache
+def _manifest(values, release, namespace):
+    done = helm("template", release, json.loads(values), f"--namespace={namespace}")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def render(values, release="demo", namespace="models"):
     """The objects by kind, and then by name."""
-    done = helm("template", release, values, f"--namespace={namespace}")
-    assert done.returncode == 0, done.stderr
     objects = {}
-    for each in filter(None, yaml.safe_load_all(done.stdout)):
+    for each in filter(
+        None, yaml.load_all(_manifest(json.dumps(values), release, namespace), yaml.CSafeLoader)
+    ):
         assert objects.setdefault(each["kind"], {}).setdefault(each["metadata"]["name"], each) is each
     return objects
+
+
+def workloads(objects):
+    """By name, all that have pods."""
+    return objects.get("Deployment", {}) | objects.get("StatefulSet", {})
+
+
+def volumes_of(workload):
+    """Those of its first pod, to which a StatefulSet's controller adds a claim from each template."""
+    volumes = list(workload["spec"]["template"]["spec"]["volumes"])
+    for template in workload["spec"].get("volumeClaimTemplates", ()):
+        name = template["metadata"]["name"]
+        claim = {"claimName": f"{name}-{workload['metadata']['name']}-0"}
+        volumes.append({"name": name, "persistentVolumeClaim": claim})
+    return volumes
 
 
 def selects(selector, labels):

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # names of Secrets
 
-shape: single  # all stages in one pod; or split, with a Deployment for each
+shape: single  # all stages in one pod; or split, with pods for each
 
 preset: qwen3-omni  # or "" for a pipeline that is all yours
 pipeline: {}  # keys of a pipeline file, merged over the preset's
@@ -15,9 +15,11 @@ tiny: false  # tiny random models, whose output is noise
 
 podDefaults:
   replicas: 1
-  resources: {}  # the chart adds the GPUs that the pipeline names
+  resources: {}  # the chart adds the GPUs that the pipeline names, and requests of CPU and memory
   gpuResource: nvidia.com/gpu
-  cacheVolume: {}  # the source of the volume at /cache; an emptyDir if empty
+  cacheSize: 128Gi  # of the claim that each pod keeps for /cache
+  cacheStorageClass: ""  # the cluster's default if empty
+  cacheVolume: {}  # a volume source to use in place of those claims
   shmSize: 2Gi
   startupSeconds: 3600
   graceSeconds: 30
@@ -39,14 +41,17 @@ podDefaults:
 # is `autoscaling: {maxReplicas: 4, targetQueue: 2}`.
 pods: {}
 
+clusterDomain: cluster.local
+
 service:
   type: ClusterIP
   annotations: {}
 
 gateway:  # the OpenAI API and the playground; off with tls
   enabled: true
-  existingSecret: ""  # with the key api-key
+  existingSecret: ""  # with the key api-key, which guards Triton's ports too
   allowOrigins: []
+  allowHosts: []  # without a key: names besides the Services' own, such as an Ingress's
   maxBodyMb: 64
 
 tokens:
@@ -67,7 +72,7 @@ disruptionBudget:
 networkPolicy:
   enabled: true
   metricsFrom: []  # peers that may read the stages' metrics; anyone if empty
-  tritonFrom: []  # with an API key: peers that may go round the gateway, to Triton's ports
+  tritonFrom: []  # with an API key: peers that may call Triton's ports with it
 
 serviceMonitor:
   enabled: false

@@ -26,11 +26,16 @@ args:
   {{- if $gateway }}
   - --web-port=9000
   - --max-body-mb={{ int $values.gateway.maxBodyMb }}
+  {{- else }}
+  - --web-port=0
+  {{- end }}
+  {{- if eq $pod.component "omni" }}
   {{- range $values.gateway.allowOrigins }}
   - {{ printf "--allow-origin=%s" . | quote }}
   {{- end }}
-  {{- else }}
-  - --web-port=0
+  {{- range include "triton-omni.hosts" $root | fromJsonArray }}
+  - {{ printf "--allow-host=%s" . | quote }}
+  {{- end }}
   {{- end }}
   - --grace-seconds={{ int $pod.graceSeconds }}
   - --log=-
@@ -52,7 +57,7 @@ env:
     valueFrom:
       secretKeyRef: {name: {{ quote $tokens }}, key: token}
   {{- end }}
-  {{- if and $gateway $values.gateway.existingSecret }}
+  {{- if and (eq $pod.component "omni") $values.gateway.existingSecret }}
   - name: TRITON_OMNI_API_KEY
     valueFrom:
       secretKeyRef: {name: {{ quote $values.gateway.existingSecret }}, key: api-key}
@@ -91,8 +96,13 @@ livenessProbe:
   periodSeconds: 10
   timeoutSeconds: 5
   failureThreshold: 6
+{{- /* For `omni`, either route fails only while it drains or can serve nothing. */}}
 readinessProbe:
+  {{- if $gateway }}
+  httpGet: {path: /ready, port: web}
+  {{- else }}
   httpGet: {path: /v2/models/{{ $pod.model }}/ready, port: http}
+  {{- end }}
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: 3
@@ -102,11 +112,7 @@ lifecycle:
   preStop:
     exec: {command: [sleep, "5"]}
 {{- end }}
-{{- $resources := deepCopy ($pod.resources | default dict) }}
-{{- if $pod.gpus }}
-  {{- $_ := set $resources "limits" (merge ($resources.limits | default dict) (dict $pod.gpuResource $pod.gpus)) }}
-{{- end }}
-resources: {{ toJson $resources }}
+resources: {{ include "triton-omni.resources" $pod }}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -16,7 +16,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | quote }}
 {{- end }}
 
-{{/* Takes the root and a pod. All objects that belong to one Deployment share its name. */}}
+{{/* Takes the root and a pod. All objects that belong to one workload share its name. */}}
 {{- define "triton-omni.metadata" -}}
 name: {{ (last .).name | quote }}
 namespace: {{ (first .).Release.Namespace | quote }}

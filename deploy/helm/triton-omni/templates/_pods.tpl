@@ -1,10 +1,13 @@
 {{/*
-One entry for each Deployment, as JSON: its values, and
+One entry for each workload, as JSON: its values, and
   component  `omni`, or a stage's name
   name       of its objects
+  kind       Deployment; or StatefulSet, whose pods each keep a claim for their cache
+  workload   that object's name
   model      the Triton model that says whether it is ready
   stages     those that it runs
   gpus       how many it needs
+  defaultRequests  of CPU and memory
   checksum   of the part of the pipeline that it uses
 */}}
 {{- define "triton-omni.pods" -}}
@@ -42,6 +45,18 @@ One entry for each Deployment, as JSON: its values, and
   {{- $_ := set $pod "name" (include "triton-omni.podName" (list $ $component)) }}
   {{- $_ := set $pod "stages" (keys $stages | sortAlpha) }}
   {{- $_ := set $pod "gpus" (eq $.Values.device "cpu" | ternary 0 (include "triton-omni.gpuCount" $stages | int)) }}
+  {{- $_ := set $pod "defaultRequests" (include "triton-omni.defaultRequests" (list $ $stages) | fromJson) }}
+  {{- $_ := set $pod "kind" "Deployment" }}
+  {{- $_ := set $pod "workload" $pod.name }}
+  {{- /* A ReadWriteOnce claim serves one node, so pods cannot share it. Only a Deployment takes a `strategy`. */}}
+  {{- $downloads := and $stages (not $.Values.tiny) (not $.Values.huggingFace.offline) }}
+  {{- if and $downloads (not $pod.cacheVolume) (not $pod.strategy) }}
+    {{- $_ := set $pod "kind" "StatefulSet" }}
+    {{- /* Its pods get a label of 63 characters at most, which is this name and 11 more. */}}
+    {{- if gt (len $pod.name) 52 }}
+      {{- $_ := set $pod "workload" (printf "%s-%s" (trunc 43 $pod.name) (sha256sum $pod.name | trunc 8)) }}
+    {{- end }}
+  {{- end }}
   {{- if eq $component "omni" }}
     {{- $_ := set $pod "model" $model }}
     {{- $_ := set $pod "checksum" (toJson $pipeline | sha256sum) }}
@@ -59,7 +74,7 @@ One entry for each Deployment, as JSON: its values, and
     {{- end }}
   {{- end }}
   {{- if hasKey $pods $pod.name }}
-    {{- fail (printf "two Deployments would be named %s; rename a stage" $pod.name) }}
+    {{- fail (printf "two workloads would be named %s; rename a stage" $pod.name) }}
   {{- end }}
   {{- $_ := set $pods $pod.name $pod }}
 {{- end }}

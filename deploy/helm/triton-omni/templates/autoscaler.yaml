@@ -6,7 +6,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "triton-omni.metadata" (list $ $pod) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ quote $pod.name }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: {{ $pod.kind }}, name: {{ quote $pod.workload }}}
   minReplicas: {{ int $pod.replicas }}
   maxReplicas: {{ int .maxReplicas }}
   metrics:

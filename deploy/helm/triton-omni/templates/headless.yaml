@@ -1,4 +1,4 @@
-{{- /* The orchestrator finds a stage's pods by these names, and Prometheus finds all pods by them. */}}
+{{- /* By these names the orchestrator finds a stage's pods, gRPC clients find `omni`'s, and Prometheus finds all. */}}
 {{- range $pod := include "triton-omni.pods" . | fromJson }}
 ---
 apiVersion: v1

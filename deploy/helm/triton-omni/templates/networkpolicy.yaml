@@ -25,8 +25,7 @@ spec:
       from: {{ toJson . }}
       {{- end }}
 {{- end }}
-{{- /* Triton's ports would be a way around the API key. */}}
-{{- if and .Values.networkPolicy.enabled .Values.gateway.existingSecret }}
+{{- if and .Values.networkPolicy.enabled (include "triton-omni.gatewayOnly" .) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

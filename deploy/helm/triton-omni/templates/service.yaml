@@ -13,8 +13,7 @@ spec:
   selector:
     {{- include "triton-omni.selector" (list . "omni") | nindent 4 }}
   ports:
-    {{- /* Triton's ports would be a way around the API key. */}}
-    {{- if not .Values.gateway.existingSecret }}
+    {{- if not (include "triton-omni.gatewayOnly" .) }}
     - {name: grpc, port: 8001, targetPort: grpc}
     {{- /* Triton has no TLS for HTTP, which would be a way around it. */}}
     {{- if not .Values.tls.existingSecret }}

@@ -2,13 +2,27 @@
 {{- $selector := include "triton-omni.selector" (list $ $pod.component) }}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ $pod.kind }}
 metadata:
-  {{- include "triton-omni.metadata" (list $ $pod) | nindent 2 }}
+  {{- include "triton-omni.metadata" (list $ (dict "name" $pod.workload "component" $pod.component)) | nindent 2 }}
 spec:
   {{- if not $pod.autoscaling }}
   replicas: {{ int $pod.replicas }}
   {{- end }}
+  {{- if eq $pod.kind "StatefulSet" }}
+  serviceName: {{ quote $pod.name }}
+  {{- /* Pods load side by side, and one that never becomes ready does not hold up its own mending. */}}
+  podManagementPolicy: Parallel
+  {{- /* Kubernetes refuses any change to this, so it has no label with a version. */}}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $pod.cacheSize | default "128Gi" | quote }}}}
+        {{- with $pod.cacheStorageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- else }}
   progressDeadlineSeconds: {{ add $pod.startupSeconds 600 }}
   {{- if $pod.strategy }}
   strategy: {{ toJson $pod.strategy }}
@@ -17,6 +31,7 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  {{- end }}
   {{- end }}
   selector:
     matchLabels:
@@ -54,7 +69,9 @@ spec:
       volumes:
         - name: config
           configMap: {name: {{ printf "%s-pipeline" $.Release.Name | quote }}}
+        {{- if eq $pod.kind "Deployment" }}
         - {{ merge (dict "name" "cache") ($pod.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
+        {{- end }}
         - name: tmp
           emptyDir: {}
         - name: shm
