@@ -21,6 +21,7 @@ from typing import Any
 from triton_omni.triton.server import Address
 from triton_omni_client import AudioEvent, OmniClient
 
+COMMAND = str(Path(sys.executable).with_name("triton-omni"))
 TARGET_MS = 10
 _WARM_UP = 3
 _TOKENS = 2  # over a longer reply, a CPU thinker's own time varies by more than the target
@@ -41,26 +42,30 @@ _ROUTES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 
 
 @contextmanager
-def serving(arguments: list[str]) -> Iterator[tuple[OmniClient, HTTPConnection]]:
+def started(command: list[str], web_port: int) -> Iterator[subprocess.Popen[bytes]]:
+    """A command that runs a gateway, once that is healthy."""
+    environment = os.environ | {"TRITON_OMNI_API_KEY": ""}
+    command = [*command, f"--web-port={web_port}"]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_healthy(web_port):
+                if process.poll() is not None:
+                    raise SystemExit(f"the server did not start; try {' '.join(command)}")
+                time.sleep(0.2)
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def serving(arguments: list[str]) -> Iterator[tuple[str, int]]:
+    """Gives the gRPC address of `serve`, and its gateway's port."""
     address = Address.unused()
     while (port := Address.unused().http_port) in address.ports.values():
         pass
-    flags = [f"--{name}-port={number}" for name, number in (address.ports | {"web": port}).items()]
-    command = [str(Path(sys.executable).with_name("triton-omni")), "serve", *arguments, *flags]
-    environment = os.environ | {"TRITON_OMNI_API_KEY": ""}
-    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
-        try:
-            while not _is_healthy(port):
-                if process.poll() is not None:
-                    raise SystemExit(f"the server did not start; try {' '.join(command)}")
-                time.sleep(0.5)
-            with (
-                OmniClient(f"127.0.0.1:{address.grpc_port}") as client,
-                closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection,
-            ):
-                yield client, connection
-        finally:
-            process.terminate()
+    flags = [f"--{name}-port={number}" for name, number in address.ports.items()]
+    with started([COMMAND, "serve", *arguments, *flags], port):
+        yield f"127.0.0.1:{address.grpc_port}", port
 
 
 def _is_healthy(port: int) -> bool:
@@ -107,7 +112,11 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=150)
     args, for_serve = parser.parse_known_args()
     missed = False
-    with serving(for_serve) as (client, connection):
+    with (
+        serving(for_serve) as (url, port),
+        OmniClient(url) as client,
+        closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection,
+    ):
         print("| first audio, ms | SDK | gateway | added | its quartiles |\n" + "| --- " * 5 + "|")
         for route, (asked, body) in _ROUTES.items():
             sides = partial(direct, client, asked), partial(through, connection, route, body)
