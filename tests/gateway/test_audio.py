@@ -35,6 +35,19 @@ def decoded(file):
         return container.format.name, sum(frame.samples / frame.sample_rate for frame in container.decode())
 
 
+def likeness(file, audio):
+    """The correlation of their samples, at the delay at which it is highest."""
+    resampler = av.AudioResampler("flt", "mono", audio.sample_rate)
+    with av.open(io.BytesIO(file)) as container:
+        frames = [each for frame in container.decode() for each in resampler.resample(frame)]
+    samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
+    size = 2 * max(len(samples), len(audio.samples))
+    spectrum = np.fft.rfft(samples, size) * np.fft.rfft(audio.samples, size).conj()
+    return (
+        np.fft.irfft(spectrum, 4 * size).max() * 4 / np.linalg.norm(samples) / np.linalg.norm(audio.samples)
+    )
+
+
 @pytest.fixture(scope="module")
 def expected(voice_server):
     with OmniClient(voice_server.url) as client:
@@ -47,11 +60,11 @@ def recording(voice_api):
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
-def test_streamed_speech_is_one_file_that_comes_back_as_the_same_words(voice_api, expected, name):
+def test_streamed_speech_is_one_file_with_the_voices_own_sound(voice_api, expected, name):
     file = streamed(voice_api, response_format=name)
     assert decoded(file) == (CONTAINERS[name], pytest.approx(expected.duration, abs=0.12))
     assert all(file.count(header) <= 1 for header in (b"RIFF", b"ID3\x04", b"fLaC", b"OpusHead"))
-    assert words(voice_api.audio.transcriptions.create(model="omni", file=file).text) == words(TEXT)
+    assert likeness(file, expected) > 0.97
 
 
 def test_pcm_is_at_24_khz_whatever_the_voices_rate(voice_api, expected):
@@ -94,7 +107,7 @@ def test_an_omni_model_speaks_exactly_the_text(omni_api, omni_server):
     asked = SPEECH | {
         "voice": "chelsie",
         "response_format": "pcm",
-        "extra_body": {"stages": {"talker": talker}},
+        "extra_body": {"stages": {"talker": talker}, "stream": False},
     }
     pcm = np.frombuffer(omni_api.audio.speech.create(**asked).content, "<i2")
     with OmniClient(omni_server.url) as client:

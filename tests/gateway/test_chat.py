@@ -111,6 +111,23 @@ def test_streamed_speech_joins_to_the_sdks_and_its_id_stands_for_its_words(omni_
     assert "transcript as content" in refusal(400, answer, audio={"id": "audio_0"}).message
 
 
+@pytest.mark.parametrize(
+    ("said", "as_text"),
+    [
+        ({"content": None}, ""),
+        ({"content": None, "refusal": "No.", "audio": None, "tool_calls": None}, "No."),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No."),
+    ],
+)
+def test_an_earlier_turn_may_be_empty_or_a_refusal(omni_api, said, as_text):
+    def answer(turn):
+        messages = [*user("What is up?"), {"role": "assistant", **turn}, *user("Why?")]
+        completion = omni_api.chat.completions.create(**GREEDY | {"messages": messages, "max_tokens": 2})
+        return completion.choices[0].message.content, completion.usage
+
+    assert answer(said) == answer({"content": as_text})
+
+
 def test_audio_a_picture_and_a_video_are_read_as_the_sdks_are(omni_api, sdk):
     sound, picture, film = media.wav(media.noise(1)), file_of(photo()), media.film(media.pictures(2))
     parts = [
@@ -130,6 +147,7 @@ def test_a_tool_call_and_its_result_make_a_round_trip(omni_api, stream):
     """Random weights call no tool, so the call is dictated."""
     dictated = {"stages": {"thinker": {"reply": f"<think>Hm.</think>{CALL}"}}}
     asked = {"model": "omni", "messages": user("Rain?"), "tools": TOOLS, "extra_body": dictated}
+    asked["tool_choice"] = "required"
     if stream:
         with omni_api.chat.completions.stream(**asked) as events:
             (choice,) = events.get_final_completion().choices

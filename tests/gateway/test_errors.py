@@ -12,8 +12,8 @@ import pytest
 import requests
 
 from tests.drawing import file_of, photo
-from tests.gateway.web import gateway, openai_at, refusal, user
-from tests.servers import active, becomes_idle, ended, eventually, operator
+from tests.gateway.web import gateway, openai_at, paused, refusal, user
+from tests.servers import active, becomes_idle, ended, eventually
 
 CHAT = {"model": "omni", "messages": user("Hi"), "max_tokens": 4}
 SPEECH = {"model": "omni", "voice": "alloy", "input": "Hello."}
@@ -120,14 +120,16 @@ def test_a_malformed_body_is_refused(omni_web, route, sent, said):
     assert said in response.json()["error"]["message"]
 
 
-@contextmanager
-def paused(server, *stages):
-    with operator(server) as client:
-        client.collective_rpc("pause", stages=stages)
-        try:
-            yield client
-        finally:
-            client.collective_rpc("resume", stages=stages)
+@pytest.mark.parametrize(
+    ("route", "key"),
+    [("chat/completions", "messages"), ("chat/completions", "metadata"), ("audio/speech", "a")],
+)
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(omni_web, route, key):
+    """It lacks its end, which a parser would refuse with 400."""
+    body = f'{{"{key}": [' + '{"role": "user", "content": ""}, ' * 500_000
+    response = requests.post(f"{omni_web}/v1/{route}", body, timeout=60)
+    assert response.status_code == 413
+    assert "250,000 JSON values" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,19 @@ def test_stop_ends_the_speech_and_the_servers_work(page, voice_web, voice_server
     assert ended(voice_server, "cancelled", "abort") == left + 1
 
 
+def test_speech_that_is_cut_short_says_so(page, omni_web):
+    def with_a_limit(route):
+        body = route.request.post_data_json
+        assert body["messages"] == [{"role": "user", "content": ""}]
+        body["stages"]["talker"] = {"max_tokens": 2, "ignore_eos": True}
+        route.continue_(post_data=body)
+
+    page.route("**/chat/completions", with_a_limit)
+    page.goto(omni_web)
+    send(page, "Hello", "Read aloud")
+    expect(replies(page)).to_contain_text("Cut short at the length limit of talker.")
+
+
 def test_markup_is_shown_as_text(page, voice_web):
     markup = "<script>alert(1)</script><img src=x>"
     policy = page.goto(voice_web).headers["content-security-policy"]

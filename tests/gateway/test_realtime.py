@@ -165,7 +165,7 @@ def test_calls_and_their_outputs_make_a_round_trip(call, sdk):
     call.update(tools=[{"type": "function", **WEATHER}])
     call.add(user("Rain?"))
     text = f"Wait.{CALL.format('Oslo')}{CALL.format('Rome')}"
-    _, *calls = call.dictate(text).output
+    _, *calls = call.dictate(text, tool_choice="required").output
     assert [json.loads(each.arguments) for each in calls] == [{"city": "Oslo"}, {"city": "Rome"}]
     told = call.seen("response.function_call_arguments.done")
     assert [(e.call_id, e.name, e.arguments) for e in told] == [
@@ -183,7 +183,7 @@ def test_calls_and_their_outputs_make_a_round_trip(call, sdk):
 
     forced = call.respond(tool_choice={"type": "function", "name": "weather"}, max_output_tokens=60)
     assert said(forced).startswith('<tool_call>\n{"name": "weather"')
-    assert len(call.dictate(text, parallel_tool_calls=False).output) == 2
+    assert len(call.dictate(text, tool_choice="required", parallel_tool_calls=False).output) == 2
 
 
 def test_a_response_out_of_band_runs_beside_another_and_leaves_no_trace(call, sdk, omni_server):

@@ -51,6 +51,8 @@ def test_a_bad_event_gets_an_error_and_the_session_goes_on(call):
     for frame in ("", "{", "[]", '{"type": "\\ud800"}', '{"a": ' + "[" * 100_000):
         call.connection.send_raw(frame)
         assert call.until("error").error.code == "invalid_json"
+    call.connection.send_raw('{"a": [' + "{}, " * 500_000)
+    assert call.until("error").error.code == "too_large"
     call.connection.response.create()
     assert call.until("error").error.code == "no_input"
     asked = call.add(user("Hello.") | {"id": "hello"})

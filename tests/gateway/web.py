@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import openai
 import pytest
 
-from tests.servers import COMMAND, eventually
+from tests.servers import COMMAND, eventually, operator
 from triton_omni.triton.server import Address
 
 
@@ -30,6 +30,16 @@ def gateway(server, *arguments, **environment):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()
+
+
+@contextmanager
+def paused(server, *stages):
+    with operator(server) as client:
+        client.collective_rpc("pause", stages=stages)
+        try:
+            yield client
+        finally:
+            client.collective_rpc("resume", stages=stages)
 
 
 def openai_at(url, key="none", **options):

@@ -8,12 +8,14 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from triton_omni.access import Access
 from triton_omni.gateway import chat, images, pipeline, playground, realtime, speech, transcriptions
+from triton_omni.gateway.admission import Admission
+from triton_omni.gateway.budget import Capacity
 from triton_omni.gateway.errors import handle_errors
 from triton_omni.gateway.guards import Guard
 from triton_omni_client import AsyncOmniClient
 
 
-def create_app(client: AsyncOmniClient, access: Access) -> FastAPI:
+def create_app(client: AsyncOmniClient, access: Access, capacity: Capacity) -> FastAPI:
     """Routes find the client in `app.state.client`. It is closed with the application."""
 
     @asynccontextmanager
@@ -25,7 +27,9 @@ def create_app(client: AsyncOmniClient, access: Access) -> FastAPI:
     app.state.client = client
     app.state.calls = set()  # realtime sessions
     app.state.pipeline = pipeline.Pipeline(client)
+    app.state.detector = realtime.Detector()
     handle_errors(app)
+    app.add_middleware(Admission, capacity=capacity)
     app.add_middleware(Guard, access=access)
     if access.origins:  # outermost, since a preflight has no key
         app.add_middleware(

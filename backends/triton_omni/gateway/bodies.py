@@ -8,8 +8,12 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 from fastapi import Request
 from starlette.datastructures import UploadFile
+from starlette.types import Message
 
+from triton_omni.gateway.admission import BODY, COPIES, account_of
 from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.json_values import VALUE_BYTES, count_values
+from triton_omni.gateway.pacing import offload, pace
 
 Stages = dict[str, dict[str, Any]]
 
@@ -32,15 +36,26 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_json(request: Request, into: type[B]) -> B:
-    return _checked(_decoded("the body", await request.body(), dict[str, Any]), into, strict=True)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+    fields = await _parsed(request, "the body", body, dict[str, Any])
+    return await offload(len(body), _checked, fields, into, True)
 
 
 async def read_form(request: Request, into: type[B], files: Collection[str]) -> B:
     """Each of `files` becomes a list of contents. `stages` and `loras` hold JSON."""
     if not is_form(request):
         raise ApiError(400, "the body must be multipart/form-data")
+
+    async def receive_in_turn() -> Message:
+        message = await request.receive()
+        if body := message.get("body"):
+            await pace(len(body))  # Starlette parses each piece on the loop
+        return message
+
     fields: dict[str, Any] = {}
-    async with request.form() as form:
+    async with Request(request.scope, receive_in_turn).form() as form:
         for key, value in form.multi_items():
             name = key.removesuffix("[]")
             if isinstance(value, UploadFile):
@@ -49,9 +64,17 @@ async def read_form(request: Request, into: type[B], files: Collection[str]) -> 
                     fields[name].append(await value.read())
             elif name in files:
                 raise ApiError(400, f"{name} must be an uploaded file, as in curl's -F {name}=@PATH", name)
+            elif name in ("stages", "loras"):
+                await pace(len(value))
+                fields[name] = await _parsed(request, name, value, Any)
             else:
-                fields[name] = _decoded(name, value, Any) if name in ("stages", "loras") else value
-    return _checked(fields, into, strict=False)
+                fields[name] = value
+    return await offload(body_bytes(request), _checked, fields, into, False)
+
+
+def body_bytes(request: Request) -> int:
+    """Of a body that has been read."""
+    return account_of(request).held(BODY) // COPIES
 
 
 def is_form(request: Request) -> bool:
@@ -64,7 +87,13 @@ def with_stage(stages: Stages, name: str, **parameters: Any) -> Stages:
     return stages | {name: given | stages.get(name, {})}
 
 
-def _decoded(what: str, text: bytes | str, into: Any) -> Any:
+async def _parsed(request: Request, what: str, text: bytearray | str, into: Any) -> Any:
+    values = await offload(len(text), count_values, what, text)
+    account_of(request).reserve(("values", what), VALUE_BYTES * values)
+    return await offload(len(text), _decoded, what, text, into)
+
+
+def _decoded(what: str, text: bytearray | str, into: Any) -> Any:
     try:
         return msgspec.json.decode(text, type=into)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

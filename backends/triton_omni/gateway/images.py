@@ -13,10 +13,21 @@ import PIL.Image
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
-from triton_omni.gateway.bodies import Body, Strict, is_form, one_of, read_form, read_json, with_stage
+from triton_omni.gateway.bodies import (
+    Body,
+    Strict,
+    body_bytes,
+    is_form,
+    one_of,
+    read_form,
+    read_json,
+    with_stage,
+)
 from triton_omni.gateway.errors import ApiError, require_whole
-from triton_omni.gateway.pipeline import pipeline_of, stage_giving, timings
+from triton_omni.gateway.pacing import offload
+from triton_omni.gateway.pipeline import limits_of, pipeline_of, stage_giving, timings
 from triton_omni.gateway.responses import Streamed, event, whole
+from triton_omni.gateway.upstream import prepared_for
 from triton_omni_client import (
     AsyncOmniClient,
     Description,
@@ -82,10 +93,13 @@ async def edit(request: Request) -> Response:
         form = await read_form(request, EditForm, ["image", "mask"])
         return await _draw(request, form, "image_edit", image=form.image, mask=form.mask)
     body = await read_json(request, EditJson)
-    # As bytes, since the SDK would take a string for a path.
-    images = [each.image_url.encode() for each in body.images]
+    return await _draw(request, body, "image_edit", **await offload(body_bytes(request), _files, body))
+
+
+def _files(body: EditJson) -> dict[str, list[bytes]]:
+    """As bytes, since the SDK would take a string for a path."""
     masks = [body.mask.image_url.encode()] if body.mask else []
-    return await _draw(request, body, "image_edit", image=images, mask=masks)
+    return {"image": [each.image_url.encode() for each in body.images], "mask": masks}
 
 
 async def _draw(request: Request, body: ImageBody, kind: str, **files: list[bytes]) -> Response:
@@ -93,7 +107,7 @@ async def _draw(request: Request, body: ImageBody, kind: str, **files: list[byte
     pipeline = pipeline_of(request)
     description = await pipeline.named(body.model)
     drawer = stage_giving("image", description)
-    limits = description.limits[drawer]
+    limits = limits_of(drawer, description)
     if files and not limits.get("max_images"):
         raise ApiError(400, f"{description.name} does not edit pictures", "model", "unsupported_modality")
     parameters = {key: getattr(body, key) for key in _FOR_THE_STAGE} | _size(body.size)
@@ -106,9 +120,10 @@ async def _draw(request: Request, body: ImageBody, kind: str, **files: list[byte
     if body.prompt.strip() and (writer := _writer_before(drawer, description)):
         stages = with_stage(stages, writer, reply=body.prompt)
     asked = {"text": body.prompt, "modalities": ["image"], "n": body.n, "seed": body.seed, "stages": stages}
+    asked = await prepared_for(request, description, asked | files)
     if body.stream:
-        return Streamed(_events(pipeline.client, asked | files, body, kind))
-    return await whole(request, _pictures(pipeline.client, asked | files, body))
+        return Streamed(_events(pipeline.client, asked, body, kind))
+    return await whole(request, _pictures(pipeline.client, asked, body))
 
 
 def _interval(steps: int, previews: int) -> int:
@@ -149,7 +164,7 @@ async def _events(
 
     async def picture(name: str, image: Image, index: int, **fields: Any) -> bytes:
         fields |= {"b64_json": await _file(image, body), "created_at": int(time.time()), "quality": "auto"}
-        return event({"type": f"{kind}.{name}", "index": index} | fields | _about(image, body))
+        return await event({"type": f"{kind}.{name}", "index": index} | fields | _about(image, body))
 
     async for each in client.stream(**asked):
         match each:

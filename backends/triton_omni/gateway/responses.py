@@ -9,17 +9,26 @@ import msgspec
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from triton_omni.gateway.admission import BODY, account_of
+from triton_omni.gateway.budget import Account, Wait
 from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.pacing import SMALL_BYTES, offload
+from triton_omni.gateway.sockets import break_off
 from triton_omni_client import OmniError
 
 EVENTS = "text/event-stream"
 FINISH_REASON = "X-Finish-Reason"
+RESULT = "result"  # a purpose in an account: a whole response, while it is being made
 
 
-def event(data: dict[str, Any]) -> bytes:
+class CutShortError(Exception):
+    """Breaks off a streamed file that lacks its end."""
+
+
+async def event(data: dict[str, Any]) -> bytes:
     """A server-sent event."""
     name = b"event: %s\n" % data["type"].encode() if "type" in data else b""
-    return b"%sdata: %s\n\n" % (name, msgspec.json.encode(data))
+    return await offload(_size_of(data), lambda: b"%sdata: %s\n\n" % (name, msgspec.json.encode(data)))
 
 
 async def whole(
@@ -30,35 +39,89 @@ async def whole(
 ) -> Response:
     if (content := await _while_connected(request.receive, work)) is None:
         return Response(status_code=499)
-    return Response(
-        content if isinstance(content, bytes) else msgspec.json.encode(content), 200, headers, media_type
-    )
+    if not isinstance(content, bytes):
+        content = await offload(_size_of(content), msgspec.json.encode, content)
+    account = account_of(request)
+    account.release(BODY)
+    account.release(RESULT)
+    account.reserve(Wait.UNSENT, len(content))
+    return _Whole(content, 200, headers, media_type)
+
+
+class _Whole(Response):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await _write(send, self.body, last=True)
 
 
 class Streamed(Response):
-    """The headers wait for the first chunk, which may be empty, so that a refusal has its own status."""
+    """The headers wait for the first chunk, which may be empty, so that a refusal has its own status.
+
+    Chunks are taken as fast as they come, whatever the client's pace. Otherwise they would pile up in gRPC
+    and in Triton, on a connection that all clients share, and on nobody's account.
+    """
 
     def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str = EVENTS) -> None:
         self._chunks, self.media_type, self.status_code, self.background = chunks, media_type, 200, None
+        self._unsent: asyncio.Queue[bytes | None] = asyncio.Queue()
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})  # the second is nginx's
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(receive, self._send(send))
+        await _while_connected(receive, self._send(scope, send))
 
-    async def _send(self, send: Send) -> None:
-        async with aclosing(self._chunks) as chunks:
-            first, last = await anext(chunks), b""
+    async def _send(self, scope: Scope, send: Send) -> None:
+        account = account_of(Request(scope))
+        async with aclosing(self._chunks):
+            self._keep(await anext(self._chunks), account)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
-            try:
-                async for chunk in chunks:
-                    if chunk:
-                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            except OmniError as error:
-                if self.media_type != EVENTS:
-                    return  # a file has no place for an error, so the connection breaks off
-                last = event(ApiError.of(error).body)
-            await send({"type": "http.response.body", "body": last})
+            async with asyncio.TaskGroup() as tasks:
+                reading = tasks.create_task(self._read_ahead(account))
+                while (chunk := await self._unsent.get()) is not None:
+                    await _write(send, chunk)
+                    account.hold(Wait.UNSENT, account.held(Wait.UNSENT) - len(chunk))
+        if (last := reading.result()) is not None:
+            await _write(send, last, last=True)
+        else:
+            break_off(scope)
+            await asyncio.Future()  # until the connection has closed, or uvicorn would log a fault
+
+    async def _read_ahead(self, account: Account) -> bytes | None:
+        """Gives what ends the response, or `None` for a file, which has no place for an error."""
+        try:
+            async for chunk in self._chunks:
+                self._keep(chunk, account)
+        except CutShortError:
+            return None
+        except OmniError as error:
+            return await event(ApiError.of(error).body) if self.media_type == EVENTS else None
+        finally:
+            self._unsent.put_nowait(None)
+            await self._chunks.aclose()
+        return b""
+
+    def _keep(self, chunk: bytes, account: Account) -> None:
+        if chunk:
+            account.reserve(Wait.UNSENT, account.held(Wait.UNSENT) + len(chunk))
+            self._unsent.put_nowait(chunk)
+
+
+async def _write(send: Send, data: bytes | memoryview, last: bool = False) -> None:
+    """In pieces, each of which waits for room in the socket, so that no more than one is copied there."""
+    for at in range(0, len(data), SMALL_BYTES):
+        await send({"type": "http.response.body", "body": data[at : at + SMALL_BYTES], "more_body": True})
+        if len(data) > SMALL_BYTES:
+            await asyncio.sleep(0)
+    if last:
+        await send({"type": "http.response.body"})
+
+
+def _size_of(data: Any) -> int:
+    """Of the strings and files in a result."""
+    if isinstance(data, dict):
+        return sum(map(_size_of, data.values()))
+    if isinstance(data, list):
+        return sum(map(_size_of, data))
+    return len(data) if isinstance(data, str | bytes) else 0
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, Any]) -> Any:

@@ -12,7 +12,11 @@ from fastapi import FastAPI
 
 from triton_omni.access import Access
 from triton_omni.gateway.app import create_app
+from triton_omni.gateway.budget import Capacity
+from triton_omni.gateway.sockets import HttpProtocol, WebSocketProtocol
 from triton_omni_client import AsyncOmniClient
+
+_UNREAD_MS = 600_000  # for which a client may read nothing of what waits for it
 
 
 class _Draining(uvicorn.Server):
@@ -43,14 +47,19 @@ class WebServer:
         access: Access,
         cert: Path | None = None,
         key: Path | None = None,
+        capacity: Capacity | None = None,
     ) -> None:
         # Connections inherit it. asyncio leaves it unset on such a socket, and chunks would wait for ACKs.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(
+            socket, "TCP_USER_TIMEOUT"
+        ):  # or closing would wait for ever for a client to read the rest
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
         config = uvicorn.Config(
-            app := create_app(client, access),
+            app := create_app(client, access, capacity or Capacity()),
             loop="asyncio",
-            http="h11",
-            ws="websockets-sansio",
+            http=HttpProtocol,
+            ws=WebSocketProtocol,
             ws_max_size=access.max_body_bytes,
             ws_per_message_deflate=False,
             timeout_keep_alive=75,  # longer than clients' and proxies' own, or a request can meet the close

@@ -10,6 +10,7 @@ import numpy as np
 from triton_omni_client import Audio
 
 PCM_RATE = 24_000
+_SLICE_SECONDS = 5
 
 
 class Format(NamedTuple):
@@ -51,7 +52,18 @@ class _Writer:
         self._container: Any = None
         self._stream: Any = None
 
-    def write(self, audio: Audio) -> None:
+    async def add(self, audio: Audio) -> None:
+        """In slices, so that a long reply keeps no thread from the others, and stops with its client."""
+        is_quick = FORMATS[self._name].codec == "pcm_s16le" and audio.duration <= _SLICE_SECONDS
+        step = _SLICE_SECONDS * audio.sample_rate * audio.channels
+        for at in range(0, len(audio.samples), step):
+            piece = Audio(audio.samples[at : at + step], audio.sample_rate, audio.channels)
+            if is_quick:
+                self._write(piece)
+            else:
+                await asyncio.to_thread(self._write, piece)
+
+    def _write(self, audio: Audio) -> None:
         layout = f"{audio.channels}c"
         if self._container is None:
             self._open(audio.sample_rate, audio.channels)
@@ -64,7 +76,7 @@ class _Writer:
         if self._container is None:
             if self._name == "pcm":
                 return
-            self.write(_SILENCE)  # most formats have no valid file without a frame
+            self._write(_SILENCE)  # most formats have no valid file without a frame
         self._container.mux(self._stream.encode(None))
         self._container.close()
 
@@ -91,13 +103,9 @@ class Encoder:
     def __init__(self, name: str) -> None:
         self._pipe = _Pipe()
         self._writer = _Writer(name, self._pipe)
-        self._is_quick = FORMATS[name].codec == "pcm_s16le"
 
     async def encode(self, audio: Audio) -> bytes:
-        if self._is_quick:
-            self._writer.write(audio)
-        else:
-            await asyncio.to_thread(self._writer.write, audio)
+        await self._writer.add(audio)
         return self._pipe.take()
 
     def finish(self) -> bytes:
@@ -105,14 +113,27 @@ class Encoder:
         return self._pipe.take()
 
 
+class FileEncoder:
+    """Makes a whole file, with its true length in the header."""
+
+    def __init__(self, name: str) -> None:
+        self._file = io.BytesIO()
+        self._writer = _Writer(name, self._file)
+
+    @property
+    def size(self) -> int:
+        return self._file.tell()
+
+    async def add(self, audio: Audio) -> None:
+        await self._writer.add(audio)
+
+    def finish(self) -> bytes:
+        self._writer.close()
+        return self._file.getvalue()
+
+
 async def encode_file(name: str, audio: Audio | None) -> bytes:
-    """With its true length in the header."""
-
-    def encode() -> bytes:
-        writer = _Writer(name, file := io.BytesIO())
-        if audio:
-            writer.write(audio)
-        writer.close()
-        return file.getvalue()
-
-    return await asyncio.to_thread(encode)
+    encoder = FileEncoder(name)
+    if audio:
+        await encoder.add(audio)
+    return encoder.finish()

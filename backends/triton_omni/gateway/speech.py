@@ -1,16 +1,19 @@
 """`/v1/audio/speech`: a text read aloud."""
 
 from collections.abc import AsyncGenerator
+from contextlib import closing
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta
 
+from triton_omni.gateway.admission import account_of
 from triton_omni.gateway.bodies import Body, one_of, read_json, with_stage
 from triton_omni.gateway.errors import ApiError, require_whole
 from triton_omni.gateway.pipeline import VoiceId, chosen_voice, pipeline_of, stage_giving, talker_of, timings
-from triton_omni.gateway.responses import EVENTS, FINISH_REASON, Streamed, event, whole
-from triton_omni.gateway.sound import FORMATS, Encoder, encode_file
+from triton_omni.gateway.responses import EVENTS, FINISH_REASON, RESULT, CutShortError, Streamed, event, whole
+from triton_omni.gateway.sound import FORMATS, Encoder, FileEncoder
+from triton_omni.gateway.upstream import prepared_for
 from triton_omni_client import AsyncOmniClient, AudioEvent, DoneEvent
 
 router = APIRouter()
@@ -40,16 +43,24 @@ async def speak(request: Request) -> Response:
     voice, speed = chosen_voice(body.voice, description), None if body.speed == 1 else body.speed
     stages = with_stage(with_stage(body.stages, talker, voice=voice, speed=speed), thinker, reply=body.input)
     asked: dict[str, Any] = {"modalities": ["audio"], "seed": body.seed, "stages": stages}
+    asked = await prepared_for(request, description, asked)
     media_type = EVENTS if body.stream_format == "sse" else FORMATS[body.response_format].media_type
     if _streams(request, body):
         return Streamed(_chunks(pipeline.client, asked, body), media_type)
     headers: dict[str, str] = {}
 
     async def file() -> bytes:
-        reply = await pipeline.client.generate(**asked)
-        require_whole(reply.finish_reason)
-        headers[FINISH_REASON] = reply.finish_reason
-        return await encode_file(body.response_format, reply.audio)
+        """Encoded as it comes, so that all its samples are never held at once."""
+        encoder = FileEncoder(body.response_format)
+        with closing(pipeline.client.stream(**asked)) as events:
+            async for each in events:
+                if isinstance(each, AudioEvent):
+                    await encoder.add(each.audio)
+                    account_of(request).reserve(RESULT, encoder.size)
+                elif isinstance(each, DoneEvent):
+                    require_whole(each.finish_reason)
+                    headers[FINISH_REASON] = each.finish_reason
+        return encoder.finish()
 
     return await whole(request, file(), media_type, headers)
 
@@ -68,16 +79,26 @@ async def _chunks(
 ) -> AsyncGenerator[bytes, None]:
     encoder, as_events = Encoder(body.response_format), body.stream_format == "sse"
 
-    def piece(data: bytes) -> bytes:
-        return event({"type": "speech.audio.delta", "audio": data}) if as_events and data else data
+    async def piece(data: bytes) -> bytes:
+        return await event({"type": "speech.audio.delta", "audio": data}) if as_events and data else data
 
     async for each in client.stream(**asked):
         if isinstance(each, AudioEvent):
-            yield piece(await encoder.encode(each.audio))
+            yield await piece(await encoder.encode(each.audio))
         elif isinstance(each, DoneEvent):
             require_whole(each.finish_reason)
-            yield piece(encoder.finish())
+            yield await piece(encoder.finish())
             if as_events:
-                read, written = each.usage.prompt_tokens, each.usage.completion_tokens
-                usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
-                yield event({"type": "speech.audio.done", "usage": usage, "triton_omni": timings(each)})
+                yield await event(_done(each))
+            elif each.finish_reason == "length":
+                raise CutShortError
+
+
+def _done(done: DoneEvent) -> dict[str, Any]:
+    read, written = done.usage.prompt_tokens, done.usage.completion_tokens
+    return {
+        "type": "speech.audio.done",
+        "finish_reason": done.finish_reason,
+        "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+        "triton_omni": timings(done),
+    }

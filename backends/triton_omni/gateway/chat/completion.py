@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from triton_omni.gateway.budget import Account
 from triton_omni.gateway.chat.request import ChatBody
 from triton_omni.gateway.chat.spoken import KEPT_SECONDS, Spoken, new_id
+from triton_omni.gateway.pacing import offload
 from triton_omni.gateway.pipeline import timings
-from triton_omni.gateway.responses import event
+from triton_omni.gateway.responses import RESULT, event
 from triton_omni.gateway.sound import Encoder, encode_file
 from triton_omni_client import (
     AsyncOmniClient,
@@ -38,8 +40,9 @@ class Completion:
         self._body, self._spoken = body, spoken
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
-    async def whole(self, client: AsyncOmniClient, asked: Json) -> Json:
+    async def whole(self, client: AsyncOmniClient, asked: Json, account: Account) -> Json:
         reply = await client.generate(**asked)
+        account.reserve(RESULT, sum(each.audio.samples.nbytes for each in reply.choices if each.audio))
         choices = [
             {"index": each.index, "message": await self._message(each), "finish_reason": _reason(each)}
             | {"logprobs": None}
@@ -55,18 +58,18 @@ class Completion:
         )
         ends: list[DoneEvent] = []
 
-        def chunk(index: int, delta: Json, reason: str | None = None, **extras: Any) -> bytes:
+        async def chunk(index: int, delta: Json, reason: str | None = None, **extras: Any) -> bytes:
             choice = {"index": index, "delta": delta, "finish_reason": reason, "logprobs": None}
-            return event(head | {"choices": [choice]} | extras)
+            return await event(head | {"choices": [choice]} | extras)
 
         async for each in client.stream(**asked):
             if delta := await choices[each.index].of(each):
-                yield chunk(each.index, delta)
+                yield await chunk(each.index, delta)
             if isinstance(each, DoneEvent):
                 ends.append(each)
-                yield chunk(each.index, {}, _reason(each), triton_omni=timings(each))
+                yield await chunk(each.index, {}, _reason(each), triton_omni=timings(each))
         if self._body.stream_options and self._body.stream_options.include_usage:
-            yield event(head | {"choices": [], "usage": _usage(ends)})
+            yield await event(head | {"choices": [], "usage": _usage(ends)})
         yield b"data: [DONE]\n\n"
 
     async def _message(self, reply: Reply) -> Json:
@@ -78,7 +81,11 @@ class Completion:
             self._spoken.keep(audio_id := new_id(), reply.text)
             file = await encode_file(name, reply.audio)
             message["audio"] = {"id": audio_id, "data": file, "transcript": reply.text} | _expiry()
-        others = {"transcript": reply.transcript, "image": _url(reply.image), "video": _url(reply.video)}
+        others = {
+            "transcript": reply.transcript,
+            "image": await _url(reply.image),
+            "video": await _url(reply.video),
+        }
         if others := {key: value for key, value in others.items() if value is not None}:
             message["triton_omni"] = others
         return message
@@ -118,12 +125,12 @@ class _Deltas:
             case TranscriptEvent():
                 return {"triton_omni": {"transcript": each.text}}
             case ProgressEvent():
-                preview = {"preview": _url(each.preview)} if each.preview else {}
+                preview = {"preview": await _url(each.preview)} if each.preview else {}
                 return {"triton_omni": {"step": each.step, "steps": each.steps} | preview}
             case ImageEvent():
-                return {"triton_omni": {"image": _url(each.image)}}
+                return {"triton_omni": {"image": await _url(each.image)}}
             case VideoEvent():
-                return {"triton_omni": {"video": _url(each.video)}}
+                return {"triton_omni": {"video": await _url(each.video)}}
             case DoneEvent() if self._encoder and not (self._calls and self._audio_opening):
                 self._spoken.keep(self._audio_id, "".join(self._words))
                 rest = self._encoder.finish()
@@ -139,9 +146,13 @@ def _expiry() -> Json:
     return {"expires_at": int(time.time()) + KEPT_SECONDS}
 
 
-def _url(file: Image | Video | None) -> str | None:
+async def _url(file: Image | Video | None) -> str | None:
+    if file is None:
+        return None
     media_type = "video/mp4" if isinstance(file, Video) else "image/png"
-    return f"data:{media_type};base64,{base64.b64encode(file.data).decode()}" if file else None
+    return await offload(
+        len(file.data), lambda: f"data:{media_type};base64,{base64.b64encode(file.data).decode()}"
+    )
 
 
 def _reason(done: DoneEvent | Reply) -> str:

@@ -80,7 +80,7 @@ class ChatBody(Body, kw_only=True):
 def arguments(body: ChatBody, description: Description) -> dict[str, Any]:
     for modality in body.modalities:
         one_of("modalities", modality, _MODALITIES)
-    givers = {modality: stage_giving(modality, description) for modality in body.modalities}
+    givers = {modality: stage_giving(modality, description) for modality in dict.fromkeys(body.modalities)}
     stages = body.stages
     if body.audio:
         if "audio" not in givers:

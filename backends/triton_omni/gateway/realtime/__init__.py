@@ -1,5 +1,6 @@
 """`/v1/realtime`: a spoken conversation over a WebSocket."""
 
 from triton_omni.gateway.realtime.connection import router
+from triton_omni.gateway.realtime.voice_activity import Detector
 
-__all__ = ["router"]
+__all__ = ["Detector", "router"]

@@ -5,12 +5,14 @@ from contextlib import closing, suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
+from triton_omni.gateway.admission import account_of
 from triton_omni.gateway.errors import ApiError
 from triton_omni.gateway.realtime.errors import error_of
 from triton_omni.gateway.realtime.inbox import Inbox
 from triton_omni.gateway.realtime.outbox import Outbox, UnreadError
 from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.session import Session
+from triton_omni.gateway.sockets import reset
 from triton_omni_client import OmniError
 
 _POLICY_VIOLATION, _TRY_AGAIN_LATER = 1008, 1013
@@ -27,7 +29,7 @@ async def realtime(websocket: WebSocket) -> None:
     with suppress(WebSocketDisconnect):
         try:
             described = await websocket.app.state.pipeline.named(websocket.query_params.get("model"))
-            pipeline = Pipeline(websocket.app.state.client, described)
+            pipeline = Pipeline(websocket.app.state.client, described, account_of(websocket))
         except (ApiError, OmniError) as error:
             outbox.send("error", error=error_of(error))
             await outbox.flush()
@@ -44,15 +46,22 @@ async def _converse(websocket: WebSocket, pipeline: Pipeline, outbox: Outbox) ->
             tasks.create_task(outbox.write())
             tasks.create_task(outbox.watch())
             tasks.create_task(inbox.read())
-            with closing(Session(pipeline, outbox, tasks)) as session:
+            with closing(Session(pipeline, websocket.app.state.detector, outbox, tasks)) as session:
                 calls.add(session)
                 while True:
                     await session.handle(await inbox.take())
+                    await session.listen(more_waits=not inbox.empty)
     except* WebSocketDisconnect:
         pass
     except* UnreadError:
-        with suppress(TimeoutError, WebSocketDisconnect):
-            async with asyncio.timeout(_CLOSING_SECONDS):
-                await websocket.close(_POLICY_VIOLATION, "the client does not read its events")
+        await _close_unread(websocket)
     finally:
         calls.discard(session)
+
+
+async def _close_unread(websocket: WebSocket) -> None:
+    try:
+        async with asyncio.timeout(_CLOSING_SECONDS):
+            await websocket.close(_POLICY_VIOLATION, "the client does not read its events")
+    except TimeoutError:
+        await reset(websocket.scope)

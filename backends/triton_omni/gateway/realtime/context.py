@@ -1,9 +1,8 @@
 """Which turns no longer fit. The gateway has no tokenizer, so the server's counts correct its estimates."""
 
+import operator
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 
 import msgspec
 
@@ -11,24 +10,27 @@ from triton_omni.gateway.realtime.entry import Entry
 from triton_omni.gateway.realtime.events import Message
 from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.settings import Retention, Settings
-from triton_omni_client import OmniError
+from triton_omni_client import OmniError, TooLargeError
 
 _PROMPT_SHARE = 0.75  # of the context; the rest is for the reply
 _RETAINED = 0.8  # of that, so that the next turns find their prompt's start in the server's cache
 _TOO_LONG = re.compile(r"the prompt has (?:at least )?(\d+) tokens, and the context holds (\d+)")
 
 
-def oldest(entries: Sequence[Entry], fits: Callable[[list[Entry]], bool]) -> list[Entry]:
-    """The turns that must go for the rest to fit, or all that may go."""
-    if fits(list(entries)):
-        return []
-    turns = list(_earlier_turns(entries))
-
-    def enough(count: int) -> bool:
-        dropped = set(chain(*turns[:count]))
-        return fits([entry for entry in entries if entry not in dropped])
-
-    return list(chain(*turns[: bisect_left(range(len(turns)), True, key=enough)]))
+def oldest(
+    entries: Sequence[Entry], cost: Callable[[Entry], Sequence[float]], limits: Sequence[float]
+) -> list[Entry]:
+    """The turns that must go for each of the rest's costs to be within its limit, or all that may go."""
+    costs = {entry: cost(entry) for entry in entries}
+    totals = [sum(each) for each in zip(*costs.values(), strict=True)]
+    dropped: list[Entry] = []
+    for turn in _earlier_turns(entries):
+        if all(map(operator.le, totals, limits)):
+            break
+        for entry in turn:
+            totals = list(map(operator.sub, totals, costs[entry]))
+        dropped += turn
+    return dropped
 
 
 class Context:
@@ -42,7 +44,7 @@ class Context:
         if self._truncation == "disabled" or sum(tokens.values()) <= room:
             return []
         room *= self._truncation.retention_ratio if isinstance(self._truncation, Retention) else _RETAINED
-        return oldest(entries, lambda kept: sum(tokens[entry] for entry in kept) <= room)
+        return oldest(entries, lambda entry: [tokens[entry]], [room])
 
     def measured(self, entries: Sequence[Entry], tokens: float) -> None:
         """The new entries get what the others leave of that count."""
@@ -54,11 +56,15 @@ class Context:
         for entry in new:
             entry.token_scale = (entry.token_scale or 1) * left / estimate
 
-    def overflowed(self, entries: Sequence[Entry], error: OmniError) -> bool:
-        """Whether the error says so."""
+    def surplus_after(self, entries: Sequence[Entry], error: OmniError) -> list[Entry]:
+        """What must go, if the pipeline has refused these entries for their length or their size."""
         if found := _TOO_LONG.search(error.message):
             self.measured(entries, int(found[1]) / int(found[2]) * self._pipeline.context)
-        return bool(found)
+            return self.surplus(entries)
+        if not isinstance(error, TooLargeError) or self._truncation == "disabled":
+            return []
+        # The pipeline also bounds what only it can measure, such as the pixels of all pictures together.
+        return oldest(entries, lambda entry: [entry.size], [_RETAINED * sum(each.size for each in entries)])
 
     def _tokens(self, entry: Entry) -> float:
         seconds = sum(each.seconds for each in entry.sounds(self._pipeline).values())

@@ -1,7 +1,9 @@
 """A call's history."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 
+from triton_omni.gateway.pacing import pace
 from triton_omni.gateway.realtime.context import oldest
 from triton_omni.gateway.realtime.entry import Entry
 from triton_omni.gateway.realtime.errors import Refusal
@@ -9,8 +11,21 @@ from triton_omni.gateway.realtime.events import FunctionCall, FunctionCallOutput
 from triton_omni.gateway.realtime.outbox import Outbox, new_id
 from triton_omni.gateway.realtime.pipeline import Pipeline
 
-_MOST_ITEMS, _MOST_BYTES = 1000, 2**26
+_MOST_ITEMS, _MOST_PARTS, _MOST_BYTES = 1000, 4000, 2**26
+_PART_BYTES = 512  # of the objects around an item's or a part's content
+_FEW_ITEMS = 64
 _WITH_AUDIO = 16  # the latest items; earlier ones keep only what a prompt needs
+
+
+def size_of(entries: Iterable[Entry]) -> int:
+    """About how many bytes they hold."""
+    return sum(entry.size + _PART_BYTES * (1 + len(entry.parts)) for entry in entries)
+
+
+async def pace_for(entries: Sequence[Entry]) -> None:
+    """Before work on each of them, if they are many."""
+    if len(entries) > _FEW_ITEMS:
+        await pace(_PART_BYTES * len(entries))
 
 
 class Conversation:
@@ -18,6 +33,8 @@ class Conversation:
         self.id = new_id("conv")
         self.entries: list[Entry] = []
         self._pipeline, self._outbox = pipeline, outbox
+        limits = pipeline.limits
+        self._limits = (_MOST_ITEMS, _MOST_PARTS, limits["max_files"], limits["max_text_bytes"], _MOST_BYTES)
 
     def find(self, item_id: str, param: str = "item_id") -> Entry:
         for entry in self.entries:
@@ -36,17 +53,22 @@ class Conversation:
         if previous_id not in (None, "root"):
             index = self.entries.index(self.find(previous_id, "previous_item_id")) + 1
         entries = [*self.entries[:index], entry, *self.entries[index:]]
-        dropped = oldest(entries, self._fits) if may_drop else []
-        if entry in dropped or not self._fits([each for each in entries if each not in dropped]):
-            limits = self._pipeline.limits
-            raise Refusal(
-                f"a conversation holds {_MOST_ITEMS} items, {limits['max_files']} files, "
-                f"{limits['max_text_bytes']} bytes of text and {_MOST_BYTES} bytes in all",
-                "item",
-                "conversation_full",
-            )
+        dropped = oldest(entries, self._cost, self._limits) if may_drop else []
+        kept = set(entries).difference(dropped) if entry not in dropped else set(entries)
+        self.require_fit(kept, "item")
+        self._pipeline.account.reserve(self, size_of(kept))
         self.insert(entry, index)
         self.delete(dropped)
+
+    def require_fit(self, entries: Iterable[Entry], param: str) -> None:
+        totals = [0] * len(self._limits)
+        for entry in entries:
+            totals = list(map(operator.add, totals, self._cost(entry)))
+            if any(map(operator.gt, totals, self._limits)):
+                bounds = "{} items, {} parts, {} files, {} bytes of text and {} bytes in all"
+                raise Refusal(
+                    f"a conversation holds {bounds.format(*self._limits)}", param, "conversation_full"
+                )
 
     def insert(self, entry: Entry, index: int) -> None:
         self.entries.insert(index, entry)
@@ -56,7 +78,7 @@ class Conversation:
 
     def make_room(self) -> None:
         """For replies, which are never refused."""
-        self.delete(oldest(self.entries, self._fits))
+        self.delete(oldest(self.entries, self._cost, self._limits))
 
     def previous_id(self, entry: Entry) -> str | None:
         index = self.entries.index(entry)
@@ -65,7 +87,7 @@ class Conversation:
     def announce(self, entry: Entry, state: str) -> None:
         if entry in self.entries:
             self._outbox.send(
-                f"conversation.item.{state}", previous_item_id=self.previous_id(entry), item=entry.item
+                f"conversation.item.{state}", previous_item_id=self.previous_id(entry), item=entry.announced()
             )
 
     def delete(self, entries: Iterable[Entry]) -> None:
@@ -75,14 +97,14 @@ class Conversation:
                 if entry.pending:
                     entry.pending.cancel()
                 self._outbox.send("conversation.item.deleted", item_id=entry.id)
+        self.charge()
 
-    def _fits(self, entries: list[Entry]) -> bool:
-        limits, pipeline = self._pipeline.limits, self._pipeline
-        sounds = 0 if pipeline.reads_transcripts else sum(len(entry.recordings) for entry in entries)
-        pictures = sum(part.type == "input_image" for entry in entries for part in entry.parts)
-        return (
-            len(entries) <= _MOST_ITEMS
-            and sounds + pictures <= limits["max_files"]
-            and sum(len(entry.text.encode()) + 16 for entry in entries) <= limits["max_text_bytes"]
-            and sum(entry.size for entry in entries) <= _MOST_BYTES
-        )
+    def charge(self) -> None:
+        """Brings the session's account up to date."""
+        self._pipeline.account.hold(self, size_of(self.entries))
+
+    def _cost(self, entry: Entry) -> tuple[int, ...]:
+        """In the order of `_limits`."""
+        sounds = 0 if self._pipeline.reads_transcripts else len(entry.recordings)
+        pictures = sum(part.type == "input_image" for part in entry.parts)
+        return 1, len(entry.parts), sounds + pictures, len(entry.text.encode()) + 16, entry.size

@@ -7,13 +7,21 @@ from typing import Any
 
 import msgspec
 
+from triton_omni.gateway.json_values import count_values
 from triton_omni.gateway.realtime.errors import Refusal
-from triton_omni.gateway.realtime.events import FunctionCall, FunctionCallOutput, Item, Message, Part
+from triton_omni.gateway.realtime.events import (
+    FunctionCall,
+    FunctionCallOutput,
+    Item,
+    Message,
+    Part,
+)
 from triton_omni.gateway.realtime.outbox import new_id
 from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.sound import Format, Recording
 from triton_omni.gateway.realtime.speech import Speech
 
+_ECHOED_BYTES = 2**19
 _PARTS = {
     "system": ["input_text"],
     "user": ["input_text", "input_audio", "input_image"],
@@ -28,6 +36,8 @@ class Entry:
     speech: Speech | None = None
     pending: asyncio.Task[None] | None = None  # that will change its words
     token_scale: float | None = None  # by which its estimate was wrong, once the server has counted
+    untried: bool = False  # the pipeline may yet refuse it
+    transcript_is_cut: bool = False
 
     @property
     def id(self) -> str:
@@ -66,6 +76,13 @@ class Entry:
             if not pipeline.reads_transcripts or self.parts[index].transcript is None
         }
 
+    def announced(self) -> Item:
+        """Without its pictures if they are large, since many clients take no message above 1 MiB."""
+        if sum(len(part.image_url or "") for part in self.parts) <= _ECHOED_BYTES:
+            return self.item
+        parts = [msgspec.structs.replace(part, image_url=None) for part in self.parts]
+        return msgspec.structs.replace(self.item, content=parts)
+
     def with_audio(self) -> Item:
         sounds = {0: self.speech.heard()} if self.speech else self.recordings
         parts = [
@@ -81,6 +98,7 @@ def entry_of(item: Item, format: Format, pipeline: Pipeline) -> Entry:
     entry = Entry(item)
     if isinstance(item, FunctionCall):
         item.call_id = item.call_id or new_id("call")
+        count_values("a call's arguments", item.arguments)
         try:
             msgspec.json.decode(item.arguments, type=dict)
         except (msgspec.DecodeError, RecursionError):
@@ -103,6 +121,9 @@ def entry_of(item: Item, format: Format, pipeline: Pipeline) -> Entry:
             needed = "audio" if part.type == "input_audio" else key
             raise Refusal(f"a part {part.type} needs its {needed}", f"{param}.{needed}")
         part.audio = None
+    longest = pipeline.limits["max_audio_seconds"]
+    if sum(each.seconds for each in entry.recordings.values()) > longest:
+        raise Refusal(f"an item holds up to {longest:g} seconds of audio", "item.content", "too_large")
     return entry
 
 
@@ -128,7 +149,7 @@ def _content(entry: Entry, pipeline: Pipeline) -> list[dict[str, Any]]:
     sounds = entry.sounds(pipeline)
     for index, part in enumerate(entry.parts):
         if index in sounds:
-            content.append({"type": "input_audio", "input_audio": {"data": sounds[index].base64_wav}})
+            content.append({"type": "input_audio", "input_audio": {"data": sounds[index]}})
         elif part.type == "input_image":
             content.append({"type": "image_url", "image_url": {"url": part.image_url}})
         elif text := part.text or part.transcript:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from triton_omni.gateway.bodies import Strict
+from triton_omni.gateway.json_values import MOST_VALUES, count_values
 from triton_omni.gateway.realtime.errors import Refusal
 
 T = TypeVar("T")
@@ -113,6 +114,8 @@ Event = (
 
 
 def decode(frame: str | bytes) -> dict[str, Any]:
+    if len(frame) > MOST_VALUES:
+        count_values("the event", frame)
     try:
         return msgspec.json.decode(frame, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -5,7 +5,11 @@ import sys
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-_MOST_BYTES = 2**24
+from triton_omni.gateway.admission import account_of
+from triton_omni.gateway.budget import Wait
+
+_MOST_BYTES = 2**20  # past this, the socket is not read, and TCP makes the client wait
+_FRAME_BYTES = 512  # that a frame counts beside its content, so that empty ones fill it too
 
 
 class Inbox:
@@ -13,22 +17,42 @@ class Inbox:
 
     def __init__(self, websocket: WebSocket) -> None:
         self._websocket = websocket
+        self._account = account_of(websocket)
         self._frames: asyncio.Queue[str | bytes] = asyncio.Queue()
         self._bytes = 0
         self._taken = asyncio.Event()
 
+    @property
+    def empty(self) -> bool:
+        return self._frames.empty()
+
     async def read(self) -> None:
-        while (message := await self._websocket.receive())["type"] == "websocket.receive":
-            self._frames.put_nowait(frame := message.get("text") or message.get("bytes") or "")
-            self._bytes += sys.getsizeof(frame)
+        while True:
+            self._put(await self._receive())
             while self._bytes > _MOST_BYTES:
                 self._taken.clear()
                 await self._taken.wait()
-        raise WebSocketDisconnect
 
     async def take(self) -> str | bytes:
+        self._account.hold(self, self._bytes)
         await asyncio.sleep(0)  # `get` lets nothing else run while frames wait
         frame = await self._frames.get()
-        self._bytes -= sys.getsizeof(frame)
+        self._bytes -= _size_of(frame)
         self._taken.set()
         return frame
+
+    async def _receive(self) -> str | bytes:
+        message = await self._websocket.receive()
+        if message["type"] != "websocket.receive":
+            raise WebSocketDisconnect
+        return message.get("text") or message.get("bytes") or ""
+
+    def _put(self, frame: str | bytes) -> None:
+        self._frames.put_nowait(frame)
+        self._bytes += _size_of(frame)
+        self._account.release(Wait.ARRIVING)
+        self._account.hold(self, self._account.held(self) + _size_of(frame))
+
+
+def _size_of(frame: str | bytes) -> int:
+    return sys.getsizeof(frame) + _FRAME_BYTES

@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from triton_omni.gateway.realtime.outbox import new_id
-from triton_omni.gateway.realtime.pipeline import Arguments, Pipeline
+from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.sound import Format, bytes_in, pcm_of
+from triton_omni.gateway.upstream import Arguments
 from triton_omni_client import AsyncEventStream
 
 _PIECE_MS = 250
@@ -18,31 +19,39 @@ Purpose = Literal["transcript", "reply"]
 class LiveRequest:
     """A guess: it is used only if its arguments are still the right ones once the turn has ended."""
 
-    def __init__(self, pipeline: Pipeline, arguments: Arguments, format: Format | None) -> None:
-        """Without a format, it waits for the turn's words."""
+    def __init__(self, pipeline: Pipeline, arguments: Arguments, size: int, format: Format | None) -> None:
+        """`size` is that of the arguments. Without a format, it waits for the turn's words."""
         self.arguments, self._format = arguments, format
+        self._account = pipeline.account
         self._size = 0  # of the turn's audio that it has been given
         self.finished = False
         self._pieces: asyncio.Queue[bytes | str | None] = asyncio.Queue()
-        live: Arguments = {"audio" if format else "text": self._read()}
-        self._stream = pipeline.client.stream(**arguments, **live, input_sample_rate=format and format.rate)
+        live = {"audio" if format else "text": self._read(), "input_sample_rate": format and format.rate}
+        self._opening = asyncio.create_task(pipeline.stream(self, arguments, size, **live))
 
     def feed(self, audio: bytes | bytearray, end: int) -> None:
         if self._format and end > self._size and not self.finished:
             self._pieces.put_nowait(pcm_of(self._format, bytes(audio[self._size : end])))
             self._size = end
 
-    def finish(self, audio: bytes | bytearray, words: str | None = None) -> AsyncEventStream:
+    def finish(self, audio: bytes | bytearray, words: str | None = None) -> None:
         if not self.finished:
             self.feed(audio, len(audio))
             if not self._format:
                 self._pieces.put_nowait(words)
             self._pieces.put_nowait(None)
             self.finished = True
-        return self._stream
+
+    async def stream(self) -> AsyncEventStream:
+        return await self._opening
 
     def close(self) -> None:
-        self._stream.close()
+        opening = self._opening
+        if not opening.done():
+            opening.cancel()
+        elif not opening.cancelled() and not opening.exception():
+            opening.result().close()
+        self._account.release(self)
 
     async def _read(self) -> AsyncIterator[bytes | str]:
         while (piece := await self._pieces.get()) is not None:
@@ -58,13 +67,14 @@ class Turn:
     def is_due(self, audio: bytearray) -> bool:
         return len(audio) - self._size >= bytes_in(self.format, _PIECE_MS)
 
-    def expect(self, purpose: Purpose, pipeline: Pipeline, arguments: Arguments | None, words: bool) -> None:
+    def expect(
+        self, purpose: Purpose, pipeline: Pipeline, arguments: Arguments | None, size: int, words: bool
+    ) -> None:
         """The request of that purpose is now likely to have these arguments, or not to be made."""
         request = self.claim(purpose, arguments)
         if arguments:
-            self._requests[purpose] = request or LiveRequest(
-                pipeline, arguments, None if words else self.format
-            )
+            format = None if words else self.format
+            self._requests[purpose] = request or LiveRequest(pipeline, arguments, size, format)
 
     def claim(self, purpose: Purpose, arguments: Arguments | None) -> LiveRequest | None:
         request = self._requests.pop(purpose, None)

@@ -1,32 +1,37 @@
 """The input buffer, and the turns in it."""
 
-import asyncio
 import math
 from typing import Protocol
 
 from triton_omni.gateway.realtime.errors import Refusal
 from triton_omni.gateway.realtime.live import Turn
 from triton_omni.gateway.realtime.outbox import Outbox
+from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.settings import Input
-from triton_omni.gateway.realtime.sound import Recording, bytes_in, milliseconds_in, pcm_of
-from triton_omni.gateway.realtime.voice_activity import VoiceActivity
+from triton_omni.gateway.realtime.sound import SHORTEST_TURN_MS, Recording, bytes_in, milliseconds_in, pcm_of
+from triton_omni.gateway.realtime.voice_activity import Detector, VoiceActivity
 
 _SLICE_MS = 250  # of a long append, after which the other sessions get their turn
-_SHORTEST_MS = 100
+_LONGEST_TURN_SECONDS = 300
+_COPIES = 2  # of a turn's audio: the buffer, and the pieces that wait for a live request
 _QUIET_MS = 30_000  # that are kept while nobody speaks, for a client that commits them
 
 
 class Listening(Protocol):
     def interrupt(self) -> None: ...
-    def prepare(self, turn: Turn) -> None: ...
+    async def prepare(self, turn: Turn) -> None: ...
     async def take(self, turn: Turn, recording: Recording, detected: bool) -> None: ...
 
 
 class Microphone:
-    def __init__(self, settings: Input, longest_ms: int, outbox: Outbox, session: Listening) -> None:
-        self._settings, self._longest_ms, self._outbox, self._session = settings, longest_ms, outbox, session
+    def __init__(
+        self, settings: Input, pipeline: Pipeline, detector: Detector, outbox: Outbox, session: Listening
+    ) -> None:
+        self._settings, self._detector, self._outbox, self._session = settings, detector, outbox, session
+        self._account = pipeline.account
+        self._longest_ms = 1000 * min(_LONGEST_TURN_SECONDS, pipeline.limits["max_audio_seconds"])
+        self._unheard = bytearray()  # appended, and not yet in the buffer; it may end in half a sample
         self._buffer = bytearray()
-        self._half = b""  # of a sample
         self._start_ms = 0.0  # of the buffer, in all the audio of the session
         self._activity: VoiceActivity | None = None
         self._turn: Turn | None = None  # it starts where the buffer does
@@ -35,6 +40,10 @@ class Microphone:
     def _length_ms(self) -> float:
         return milliseconds_in(self._settings.format, len(self._buffer))
 
+    @property
+    def _held_bytes(self) -> int:
+        return len(self._unheard) + len(self._buffer) * (_COPIES if self._turn else 1)
+
     def configure(self, settings: Input) -> None:
         if settings.format != self._settings.format:
             self.clear()
@@ -42,33 +51,46 @@ class Microphone:
             self.close()
         self._settings = settings
 
-    async def append(self, data: bytes) -> None:
-        format, data = self._settings.format, self._half + data
-        length_ms = self._length_ms + milliseconds_in(format, len(data))
+    def append(self, data: bytes) -> None:
+        """It takes effect in `listen`."""
+        length_ms = self._length_ms + milliseconds_in(self._settings.format, len(self._unheard) + len(data))
         if not self._settings.turn_detection and length_ms > self._longest_ms:
             cause = f"the input buffer holds {self._longest_ms // 1000} seconds; commit or clear it"
             raise Refusal(cause, "audio", "input_audio_buffer_full")
-        whole, step = len(data) - len(data) % format.width, bytes_in(format, _SLICE_MS)
-        data, self._half = data[:whole], data[whole:]
-        for at in range(0, whole, step):
-            await self._hear(data[at : at + step])
-            await asyncio.sleep(0)
+        self._account.reserve(self, self._held_bytes + len(data))
+        self._unheard += data
+
+    def is_behind(self, more_waits: bool) -> bool:
+        """While more events wait, short appends are gathered to a slice, so that a late call catches up."""
+        format = self._settings.format
+        return len(self._unheard) >= (bytes_in(format, _SLICE_MS) if more_waits else format.width)
+
+    async def listen(self) -> None:
+        """Takes one slice of what was appended into the buffer, and acts on the turns in it."""
+        format = self._settings.format
+        size = min(len(self._unheard) - len(self._unheard) % format.width, bytes_in(format, _SLICE_MS))
+        data = bytes(self._unheard[:size])
+        del self._unheard[:size]
+        await self._hear(data)
+
+    async def anticipate(self) -> None:
+        """Gives the turn so far to the requests that it is likely to lead to."""
         if self._turn and self._turn.is_due(self._buffer):
-            self._session.prepare(self._turn)
+            await self._session.prepare(self._turn)
             self._turn.feed(self._buffer)
         if self._turn and self._activity and self._activity.pausing:
             self._turn.pause(self._buffer)
 
     async def commit(self) -> None:
-        if self._length_ms < _SHORTEST_MS:
-            cause = f"the input buffer has {self._length_ms:.0f} ms of audio; a turn needs {_SHORTEST_MS}"
+        if self._length_ms < SHORTEST_TURN_MS:
+            cause = f"the input buffer has {self._length_ms:.0f} ms of audio; a turn needs {SHORTEST_TURN_MS}"
             raise Refusal(cause, code="input_audio_buffer_commit_empty")
         self._activity = None
         await self._end_turn(math.inf, detected=False)
 
     def clear(self) -> None:
+        self._unheard.clear()
         self._cut(math.inf)
-        self._half = b""
         self.close()
 
     def close(self) -> None:
@@ -83,8 +105,8 @@ class Microphone:
         if not detection:
             self._turn = self._turn or Turn(format)
             return
-        self._activity = self._activity or VoiceActivity(position_ms)
-        for change, at_ms in self._activity.changes(pcm_of(format, data), format.rate, detection):
+        self._activity = self._activity or VoiceActivity(self._detector, position_ms)
+        for change, at_ms in await self._activity.changes(pcm_of(format, data), format.rate, detection):
             if change == "start":
                 self._start_turn(at_ms)
             elif change == "stop":
@@ -120,4 +142,5 @@ class Microphone:
         taken = bytes(self._buffer[: bytes_in(self._settings.format, length_ms)])
         del self._buffer[: len(taken)]
         self._start_ms += milliseconds_in(self._settings.format, len(taken))
+        self._account.hold(self, self._held_bytes)
         return taken

@@ -8,7 +8,11 @@ from typing import Any
 import msgspec
 from fastapi import WebSocket
 
-_PAUSE_BYTES, _MOST_BYTES = 2**20, 2**24
+from triton_omni.gateway.admission import account_of
+from triton_omni.gateway.budget import Wait
+from triton_omni.gateway.pacing import SMALL_BYTES
+
+_MOST_BYTES = 2**24  # of events that wait behind the one that is being sent
 
 
 class UnreadError(Exception):
@@ -20,39 +24,44 @@ def new_id(prefix: str) -> str:
 
 
 class Outbox:
-    """`send` never waits, so nothing comes between a change of the session and the events that tell of it."""
+    """`send` never waits, so nothing comes between a change of the session and the events that tell of it.
+
+    Nor does a response wait for a slow client: its audio would pile up in Triton, on nobody's account.
+    """
 
     def __init__(self, websocket: WebSocket) -> None:
         self._websocket = websocket
-        self._events: deque[bytes] = deque()
-        self._bytes = 0
-        self._filled, self._emptied, self._overflowed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._account = account_of(websocket)
+        self._events: deque[tuple[bytes, bool]] = deque()  # each with whether it counts for `_MOST_BYTES`
+        self._counted_bytes = 0
+        self._filled = asyncio.Event()
+        self._overflowed = asyncio.Event()
 
     @property
     def unsent(self) -> bool:
-        return bool(self._events)
+        return self._filled.is_set()
 
     def send(self, type: str, **fields: Any) -> None:
-        if self._bytes > _MOST_BYTES:
+        if self._counted_bytes > _MOST_BYTES:
             self._overflowed.set()
-        if not self._overflowed.is_set():
-            self._events.append(msgspec.json.encode({"type": type, "event_id": new_id("event"), **fields}))
-            self._bytes += len(self._events[-1])
-            self._filled.set()
-
-    async def room(self) -> None:
-        """A response waits here for a slow client."""
-        if self._bytes > _PAUSE_BYTES:
-            self._emptied.clear()
-            await self._emptied.wait()
+        if self._overflowed.is_set():
+            return
+        event = msgspec.json.encode({"type": type, "event_id": new_id("event"), **fields})
+        counts = type != "response.output_audio.delta"  # a client may read a long reply only as it plays it
+        self._events.append((event, counts))
+        self._counted_bytes += len(event) * counts
+        self._charge(len(event))
+        self._filled.set()
 
     async def flush(self) -> None:
         while self._events:
-            event = self._events.popleft()
-            self._bytes -= len(event)
+            event, counts = self._events.popleft()
+            self._counted_bytes -= len(event) * counts
+            if len(event) > SMALL_BYTES:
+                await asyncio.sleep(0)  # a send that finds room lets nothing else run
             await self._websocket.send_text(event.decode())
+            self._charge(-len(event))
         self._filled.clear()
-        self._emptied.set()
 
     async def write(self) -> None:
         while await self._filled.wait():
@@ -61,3 +70,6 @@ class Outbox:
     async def watch(self) -> None:
         await self._overflowed.wait()
         raise UnreadError
+
+    def _charge(self, size: int) -> None:
+        self._account.hold(Wait.UNSENT, self._account.held(Wait.UNSENT) + size)

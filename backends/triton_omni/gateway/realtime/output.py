@@ -48,13 +48,13 @@ class Output:
         if self._settings.parallel_tool_calls or not self._calls:
             self._calls.append(call)
 
-    def close(self, status: Literal["completed", "incomplete"], whole: bool) -> None:
-        """`whole` is false if the request did not run to its end."""
+    def close(self, status: Literal["completed", "incomplete"], whole: bool, all_spoken: bool) -> None:
+        """`whole` is false if the request did not run to its end; `all_spoken`, if a talker was cut short."""
         if message := self.message:
             if message.speech:
                 if whole and message.speech.audio:
                     self._play(message, self._encoder.flush())
-                message.speech.whole = whole
+                message.speech.whole = whole and all_spoken
                 self._tell("output_audio.done", message, content_index=0)
                 self._tell("output_audio_transcript.done", message, content_index=0, transcript=message.text)
             else:

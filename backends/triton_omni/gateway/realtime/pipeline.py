@@ -1,21 +1,31 @@
 """What the pipeline can do for a call, and how it is asked."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 
+from triton_omni.gateway.budget import Account
 from triton_omni.gateway.pipeline import VoiceId, chosen_voice, stage_giving, talker_of
 from triton_omni.gateway.realtime.errors import Refusal
 from triton_omni.gateway.realtime.outbox import new_id
 from triton_omni.gateway.realtime.settings import NamedTool, ServerVad, Settings
 from triton_omni.gateway.realtime.sound import Pcmu, Recording
-from triton_omni_client import AsyncOmniClient, Description, InvalidRequestError, OmniError, TooLargeError
-
-Arguments = dict[str, Any]  # of the SDK's `stream`
+from triton_omni.gateway.upstream import Arguments, prepared
+from triton_omni_client import (
+    AsyncEventStream,
+    AsyncOmniClient,
+    Description,
+    DoneEvent,
+    InvalidRequestError,
+    OmniError,
+    Reply,
+    TooLargeError,
+)
 
 _TRIAL_SECONDS = 5
+_REQUEST_COPIES = 2  # its JSON, and gRPC's message
 _LACKS = {
     "audio": "cannot listen: it takes no audio",
     "image": "cannot see: it takes no pictures",
@@ -24,8 +34,9 @@ _LACKS = {
 
 
 class Pipeline:
-    def __init__(self, client: AsyncOmniClient, described: Description) -> None:
-        self.client, self._described = client, described
+    def __init__(self, client: AsyncOmniClient, described: Description, account: Account) -> None:
+        self._client, self._described = client, described
+        self.account = account
         thinker, speaks = stage_giving("text", described), "audio" in described.modalities
         self._talker = talker_of(described) if speaks else thinker
         self.transcribes = "transcript" in described.modalities
@@ -43,6 +54,14 @@ class Pipeline:
                 f"the pipeline {self._described.name!r} {_LACKS[ability]}", param, "unsupported_modality"
             )
 
+    def cut_the_speech(self, done: DoneEvent) -> bool:
+        """Whether the reply's audio ends before its text does."""
+        return any(
+            stage.finish_reason == "length" and "text" not in self._described.stages[name]["gives"]
+            for name, stage in done.stages.items()
+            if name != self._transcriber
+        )
+
     def defaults(self) -> Settings:
         settings = Settings(id=new_id("sess"), model=self._described.name)
         settings.audio.input.turn_detection = ServerVad() if "audio" in self._abilities else None
@@ -50,6 +69,9 @@ class Pipeline:
 
     def checked(self, settings: Settings, within: str) -> Settings:
         """With what was left to the pipeline filled in."""
+        most = 2 * self.limits["max_text_bytes"] + 2**16  # the instructions, the tools, and the rest
+        if settings.size > most:
+            raise Refusal(f"the settings are over the limit of {most} bytes", within, "too_large")
         if settings.spoken:
             self.require("speech", f"{within}.output_modalities")
         if settings.audio.input.transcription:
@@ -61,7 +83,9 @@ class Pipeline:
         output = settings.audio.output
         chosen_voice(output.voice, self._described)
         output.voice = output.voice.id if isinstance(output.voice, VoiceId) else output.voice
-        spoken = settings.spoken if settings.output_modalities else "speech" in self._abilities
+        spoken = (
+            settings.spoken if settings.output_modalities else "audio" in self._described.available_modalities
+        )
         settings.output_modalities = ["audio" if spoken else "text"]
         return settings
 
@@ -70,18 +94,41 @@ class Pipeline:
 
         A server that is busy or down has no objection: the response will tell.
         """
-        trials: list[Arguments] = []
         if (arguments := self.answering(settings, [])) != self.answering(before, []):
             messages = [*arguments["messages"], {"role": "user", "content": "?"}]
-            trials.append(arguments | {"messages": messages, "reply": ""})
+            await self.accepts(arguments | {"messages": messages, "reply": ""}, settings.size, "session")
         if (arguments := self.transcribing(settings))["stages"] and arguments != self.transcribing(before):
-            trials.append(arguments | {"audio": Recording(Pcmu(), b"\xff" * 800).wav})
-        for trial in trials:
-            with suppress(OmniError, TimeoutError):
-                try:
-                    await asyncio.wait_for(self.client.generate(**trial), _TRIAL_SECONDS)
-                except (InvalidRequestError, TooLargeError) as error:
-                    raise Refusal(error.message, "session") from None
+            await self.accepts(arguments | {"audio": Recording(Pcmu(), b"\xff" * 800).file()}, 0, "session")
+
+    async def accepts(self, arguments: Arguments, size: int, param: str) -> bool:
+        """False if the pipeline is busy or down. Its objection is raised as a refusal of `param`."""
+        try:
+            await asyncio.wait_for(self.generate(arguments, size), _TRIAL_SECONDS)
+        except (InvalidRequestError, TooLargeError) as error:
+            raise Refusal(error.message, param) from None
+        except (OmniError, TimeoutError):
+            return False
+        return True
+
+    async def generate(self, arguments: Arguments, size: int) -> Reply:
+        """`size` is about how many bytes the arguments hold."""
+        request = object()
+        try:
+            ready = await self._prepared(request, arguments, size)
+            return await self._client.generate(**ready)
+        finally:
+            self.account.release(request)
+
+    async def stream(
+        self, request: Hashable, arguments: Arguments, size: int, **live: Any
+    ) -> AsyncEventStream:
+        """The SDK's copy stays on the account, as `request`, until the caller releases it."""
+        ready = await self._prepared(request, arguments, size)
+        return self._client.stream(**ready, **live)
+
+    async def _prepared(self, request: Hashable, arguments: Arguments, size: int) -> Arguments:
+        self.account.reserve(request, _REQUEST_COPIES * size)
+        return await prepared(arguments, self.limits, size)
 
     def answering(self, settings: Settings, messages: list[dict[str, Any]]) -> Arguments:
         output, choice, most = settings.audio.output, settings.tool_choice, settings.max_output_tokens

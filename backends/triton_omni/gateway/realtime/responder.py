@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from triton_omni.gateway.realtime.conversation import Conversation
+from triton_omni.gateway.realtime.conversation import Conversation, size_of
 from triton_omni.gateway.realtime.entry import entry_of
 from triton_omni.gateway.realtime.errors import Refusal
 from triton_omni.gateway.realtime.events import Reference, convert
@@ -109,21 +109,26 @@ class Responder:
         conversation, format = self._conversation, settings.audio.input.format
         entries = list(conversation.entries)
         if scope.input is not None:
+            known = {entry.id: entry for entry in entries}
             entries = [
-                conversation.find(item.id, "response.input")
+                known.get(item.id) or conversation.find(item.id, "response.input")
                 if isinstance(item, Reference)
                 else entry_of(item, format, self._pipeline)
                 for item in scope.input
             ]
+            conversation.require_fit(entries, "response.input")
+        own_bytes = settings.memory + (0 if scope.input is None else size_of(entries))
         home = None if scope.conversation == "none" else conversation
         source = home if scope.input is None else None
         turn, self._turn = (self._turn, None) if home else (None, self._turn)
         question = Question(settings, entries, source, home, scope.metadata, turn)
         response = Response(question, self._pipeline, self._outbox, self._tasks, self._forget)
         self._running[response.id] = response
+        self._pipeline.account.hold(response.id, own_bytes)
 
     def _forget(self, response: Response) -> None:
         del self._running[response.id]
+        self._pipeline.account.release(response.id)
         message, settings = response.output.message, response.question.settings
         if message in self._conversation.entries and message and message.speech and not message.speech.whole:
             heard_ms = (
@@ -132,5 +137,6 @@ class Responder:
             self._transcripts.truncate(message, message.speech.length_ms if heard_ms is None else heard_ms)
         if settings.truncation != "disabled":
             self._conversation.make_room()
+        self._conversation.charge()
         if self._waiting:
             self.answer(self._waiting)

@@ -7,21 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_omni.gateway.realtime.context import Context
-from triton_omni.gateway.realtime.conversation import Conversation
+from triton_omni.gateway.realtime.conversation import Conversation, pace_for, size_of
 from triton_omni.gateway.realtime.entry import Entry, messages_of
 from triton_omni.gateway.realtime.errors import Refusal, error_of
-from triton_omni.gateway.realtime.live import Turn
+from triton_omni.gateway.realtime.live import LiveRequest, Turn
 from triton_omni.gateway.realtime.outbox import Outbox, new_id
 from triton_omni.gateway.realtime.output import Output
 from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.poison import first_refused
 from triton_omni.gateway.realtime.settings import Settings
 from triton_omni.gateway.realtime.transcripts import settled
+from triton_omni.gateway.upstream import Arguments
 from triton_omni_client import (
     AsyncEventStream,
+    Audio,
     AudioEvent,
     DoneEvent,
+    InvalidRequestError,
     OmniError,
     TextEvent,
+    TooLargeError,
     ToolCallEvent,
     Usage,
 )
@@ -69,15 +74,21 @@ class Response:
             self._end("failed", {"error": {key: cause[key] for key in ("type", "code", "message")}})
             return
         if done.finish_reason == "abort":  # by an operator
-            self._end("cancelled", {}, done.usage)
-        elif done.finish_reason == "length":
-            self._end("incomplete", {"reason": "max_output_tokens"}, done.usage)
+            self._end("cancelled", {}, done)
+        elif done.finish_reason == "length" or self._answers_a_cut_transcript():
+            self._end("incomplete", {"reason": "max_output_tokens"}, done)
         else:
-            self._end("completed", None, done.usage)
+            self._end("completed", None, done)
+
+    def _answers_a_cut_transcript(self) -> bool:
+        """It ends as the same question does in a chat, where the listener is one of the request's stages."""
+        entries = self.question.entries
+        return self._pipeline.reads_transcripts and bool(entries) and entries[-1].transcript_is_cut
 
     async def _answer(self, entries: list[Entry]) -> DoneEvent:
         """Turns are lost only to a prompt that the server has taken, so one that is too long costs none."""
         source = self.question.source
+        await pace_for(entries)
         surplus = self._context.surplus(entries) if source else []
         while True:
             self._dropped += surplus
@@ -85,19 +96,41 @@ class Response:
             whole = self._whole(entries)
             early = self._early(entries)
             try:
-                done = await self._relay(early or self._pipeline.client.stream(**whole))
+                done = await self._ask(early, whole, self.question.settings.size + size_of(entries))
             except OmniError as error:
-                too_long = source is not None and self._context.overflowed(entries, error)
-                surplus = self._context.surplus(entries) if too_long else []
+                if self.output.begun:
+                    raise
+                await self._delete_refused(entries, error)
+                await pace_for(entries)
+                surplus = self._context.surplus_after(entries, error) if source else []
                 # An early request also fails if the user paused for longer than the server waits.
-                if self.output.begun or not (surplus or early):
+                if not (surplus or early):
                     raise
             else:
                 if source and done.usage.prompt_tokens:
                     self._context.measured(entries, done.usage.prompt_tokens)
                 return done
 
-    def _whole(self, entries: list[Entry]) -> dict[str, Any]:
+    async def _ask(self, early: LiveRequest | None, whole: Arguments, size: int) -> DoneEvent:
+        if early:
+            with closing(early):
+                return await self._relay(await early.stream())
+        try:
+            return await self._relay(await self._pipeline.stream(self, whole, size))
+        finally:
+            self._pipeline.account.release(self)
+
+    async def _delete_refused(self, entries: list[Entry], error: OmniError) -> None:
+        """An item that could not be tried when it was made fails one response, and no more."""
+        source = self.question.source
+        if not source or not isinstance(error, InvalidRequestError | TooLargeError):
+            return
+        if refused := await first_refused(entries, self._pipeline):
+            entry, refusal = refused
+            source.delete([entry])
+            raise Refusal(f"the item {entry.id!r} was deleted: {refusal.message}", "item")
+
+    def _whole(self, entries: list[Entry]) -> Arguments:
         messages = messages_of(entries, self._pipeline)
         unheard = entries and entries[-1].recordings and not messages_of(entries[-1:], self._pipeline)
         if unheard and (not messages or messages[-1]["role"] not in ("user", "tool")):
@@ -107,7 +140,7 @@ class Response:
             raise Refusal("there is nothing to answer; add an item, or give instructions", code="no_input")
         return arguments
 
-    def _early(self, entries: list[Entry]) -> AsyncEventStream | None:
+    def _early(self, entries: list[Entry]) -> LiveRequest | None:
         turn, pipeline = self.question.turn, self._pipeline
         if not turn:
             return None
@@ -115,7 +148,8 @@ class Response:
         if last and last.recordings and (last.text or not pipeline.reads_transcripts):
             arguments = pipeline.answering(self.question.settings, messages_of(entries[:-1], pipeline))
             if live := turn.claim("reply", arguments):
-                return live.finish(last.recordings[0].data, last.text)
+                live.finish(last.recordings[0].data, last.text)
+                return live
         turn.close()
         return None
 
@@ -129,19 +163,29 @@ class Response:
                     case TextEvent():
                         self.output.write(event.text)
                     case AudioEvent():
-                        self.output.speak(event.audio)
+                        self._speak(event.audio)
                     case ToolCallEvent():
                         self.output.call(event.call)
                     case DoneEvent():
                         return event
-                await self._outbox.room()
         raise AssertionError("a stream ends with done, or raises")
 
-    def _end(self, status: str, details: dict[str, Any] | None, usage: Usage | None = None) -> None:
+    def _speak(self, audio: Audio) -> None:
+        """The reply is kept, as 16-bit samples, and a copy may have to wait for the client."""
+        account = self._pipeline.account
+        account.require_room(2 * audio.samples.nbytes)
+        self.output.speak(audio)
+        account.hold(self.output, size_of(self.output.entries))
+
+    def _end(self, status: str, details: dict[str, Any] | None, done: DoneEvent | None = None) -> None:
         self.output.close(
-            "completed" if status == "completed" else "incomplete", status in ("completed", "incomplete")
+            "completed" if status == "completed" else "incomplete",
+            whole=status in ("completed", "incomplete"),
+            all_spoken=done is not None and not self._pipeline.cut_the_speech(done),
         )
-        self._tell("done", status, None if details is None else {"type": status, **details}, usage)
+        details = None if details is None else {"type": status, **details}
+        self._tell("done", status, details, done.usage if done else None)
+        self._pipeline.account.release(self.output)
         self._when_done(self)
 
     def _tell(

@@ -2,30 +2,35 @@
 
 import asyncio
 
+from triton_omni.gateway.admission import COPIES
 from triton_omni.gateway.errors import ApiError
+from triton_omni.gateway.pacing import offload, pace
 from triton_omni.gateway.realtime import events
-from triton_omni.gateway.realtime.conversation import Conversation
+from triton_omni.gateway.realtime.conversation import Conversation, pace_for, size_of
 from triton_omni.gateway.realtime.entry import Entry, entry_of, messages_of
 from triton_omni.gateway.realtime.errors import Refusal, error_of
 from triton_omni.gateway.realtime.live import Turn
 from triton_omni.gateway.realtime.microphone import Microphone
 from triton_omni.gateway.realtime.outbox import Outbox
 from triton_omni.gateway.realtime.pipeline import Pipeline
+from triton_omni.gateway.realtime.poison import needs_trial, try_item
 from triton_omni.gateway.realtime.responder import Responder
 from triton_omni.gateway.realtime.sound import Recording
 from triton_omni.gateway.realtime.transcripts import Transcripts, settled
-
-_LONGEST_TURN_SECONDS = 300
+from triton_omni.gateway.realtime.voice_activity import Detector
+from triton_omni_client import OmniError
 
 
 class Session:
-    def __init__(self, pipeline: Pipeline, outbox: Outbox, tasks: asyncio.TaskGroup) -> None:
+    def __init__(
+        self, pipeline: Pipeline, detector: Detector, outbox: Outbox, tasks: asyncio.TaskGroup
+    ) -> None:
         self._pipeline, self._outbox, self._settings = pipeline, outbox, pipeline.defaults()
         self._conversation = Conversation(pipeline, outbox)
         self._transcripts = Transcripts(pipeline, outbox, tasks)
         self._responder = Responder(pipeline, self._conversation, self._transcripts, outbox, tasks)
-        longest_ms = 1000 * min(_LONGEST_TURN_SECONDS, pipeline.limits["max_audio_seconds"])
-        self._microphone = Microphone(self._settings.audio.input, longest_ms, outbox, self)
+        self._microphone = Microphone(self._settings.audio.input, pipeline, detector, outbox, self)
+        self._append_id: str | None = None  # of the latest append
         outbox.send("session.created", session=self._settings)
 
     @property
@@ -33,13 +38,32 @@ class Session:
         return self._responder.busy or self._outbox.unsent
 
     async def handle(self, frame: str | bytes) -> None:
+        """An append is cheap, and is paced by `listen`. Other events wait for their turn among all calls."""
         event_id = None
         try:
-            fields = events.decode(frame)
-            event_id = given if isinstance(given := fields.get("event_id"), str) else None
-            await self._act(events.convert(fields, events.Event))
-        except ApiError as error:
-            self._outbox.send("error", error=error_of(error) | {"event_id": event_id})
+            fields = await offload(len(frame), events.decode, frame)
+            event_id = given[:512] if isinstance(given := fields.get("event_id"), str) else None
+            event: events.Event = await offload(len(frame), events.convert, fields, events.Event)
+            if not isinstance(event, events.Append):
+                await self.listen(more_waits=False)
+                await pace(len(frame))
+            await self._act(event)
+        except (ApiError, OmniError) as error:
+            await self.listen(more_waits=False)
+            await pace(0)
+            self._refuse(error, event_id)
+
+    async def listen(self, more_waits: bool) -> None:
+        """Hears what was appended. Early requests would gain nothing for a caller who is far ahead."""
+        while self._microphone.is_behind(more_waits):
+            try:
+                await self._microphone.listen()
+            except (ApiError, OmniError) as error:
+                self._refuse(error, self._append_id)
+            if self._microphone.is_behind(more_waits):
+                await asyncio.sleep(0)
+        if not more_waits:
+            await self._microphone.anticipate()
 
     def close(self) -> None:
         self._microphone.close()
@@ -49,21 +73,24 @@ class Session:
         if (detection := self._settings.audio.input.turn_detection) and detection.interrupt_response:
             self._responder.interrupt()
 
-    def prepare(self, turn: Turn) -> None:
+    async def prepare(self, turn: Turn) -> None:
         """Begins the requests that the turn would lead to if it ended now."""
+        await pace_for(self._conversation.entries)
         pipeline, entries, answering = self._pipeline, self._conversation.entries, None
         detection = self._settings.audio.input.turn_detection
         unasked = detection and not detection.create_response
         if not unasked and not self._responder.current and not any(entry.pending for entry in entries):
             answering = pipeline.answering(self._settings, messages_of(entries, pipeline))
-        turn.expect("transcript", pipeline, self._transcripts.arguments(self._settings), words=False)
-        turn.expect("reply", pipeline, answering, words=pipeline.reads_transcripts)
+        turn.expect("transcript", pipeline, self._transcripts.arguments(self._settings), 0, words=False)
+        size = self._settings.size + size_of(entries)
+        turn.expect("reply", pipeline, answering, size, words=pipeline.reads_transcripts)
 
     async def take(self, turn: Turn, recording: Recording, detected: bool) -> None:
         item = events.Message(
             id=turn.item_id, status="completed", role="user", content=[events.Part("input_audio")]
         )
         self._responder.keep(turn)
+        await pace_for(self._conversation.entries)
         await self._add(Entry(item, {0: recording}), None, turn)
         if (
             detected
@@ -77,25 +104,27 @@ class Session:
             case events.UpdateSession():
                 settings = self._pipeline.checked(self._settings.updated(event.session, "session"), "session")
                 await self._pipeline.try_out(settings, self._settings)
+                self._pipeline.account.reserve(self, settings.memory)
                 settings.id = self._settings.id
                 self._settings = settings
                 self._microphone.configure(settings.audio.input)
                 self._outbox.send("session.updated", session=settings)
             case events.Append():
                 self._pipeline.require("audio", "audio")
-                await self._microphone.append(event.audio)
+                self._microphone.append(event.audio)
+                self._append_id = event.event_id
             case events.Commit():
                 await self._microphone.commit()
             case events.Clear():
                 self._microphone.clear()
                 self._outbox.send("input_audio_buffer.cleared")
             case events.CreateItem():
-                entry = entry_of(event.item, self._settings.audio.input.format, self._pipeline)
-                await self._add(entry, event.previous_item_id)
+                await self._create(event)
             case events.DeleteItem():
                 self._conversation.delete([self._conversation.find(event.item_id)])
             case events.RetrieveItem():
                 await settled([entry := self._conversation.find(event.item_id)])
+                self._pipeline.account.require_room(COPIES * entry.size)
                 self._outbox.send("conversation.item.retrieved", item=entry.with_audio())
             case events.TruncateItem():
                 await self._transcripts.room()
@@ -105,12 +134,20 @@ class Session:
             case events.CancelResponse():
                 self._responder.cancel(event.response_id)
 
+    async def _create(self, event: events.CreateItem) -> None:
+        entry = entry_of(event.item, self._settings.audio.input.format, self._pipeline)
+        if needs_trial(entry):
+            self._conversation.require_fit([entry], "item")
+            earlier = [] if event.previous_item_id == "root" else self._conversation.entries
+            await try_item(entry, earlier, self._pipeline)
+        await self._add(entry, event.previous_item_id)
+
     async def _add(self, entry: Entry, previous_id: str | None, turn: Turn | None = None) -> None:
         if entry.recordings:
             await self._transcripts.room()
         try:
             self._conversation.admit(entry, previous_id, self._settings.truncation != "disabled")
-        except Refusal:
+        except (Refusal, OmniError):
             self._responder.keep(None)
             raise
         if turn:
@@ -119,3 +156,6 @@ class Session:
         self._conversation.announce(entry, "added")
         self._conversation.announce(entry, "done")
         self._transcripts.hear(entry, self._settings, turn)
+
+    def _refuse(self, error: ApiError | OmniError, event_id: str | None) -> None:
+        self._outbox.send("error", error=error_of(error) | {"event_id": event_id})

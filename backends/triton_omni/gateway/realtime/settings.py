@@ -6,12 +6,14 @@ import msgspec
 from msgspec import Meta, field
 
 from triton_omni.gateway.bodies import Strict
+from triton_omni.gateway.json_values import MOST_VALUES, VALUE_BYTES
 from triton_omni.gateway.pipeline import VoiceId
 from triton_omni.gateway.realtime.events import Item, Reference, convert
 from triton_omni.gateway.realtime.sound import Format, Pcm
 
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Wait = Annotated[int, Meta(ge=0, le=10_000)]
+_Note = Annotated[str, Meta(max_length=2048)]
 _Empty = Annotated[list[str], Meta(max_length=0)]
 # Other objects are replaced whole, so that a key can be taken out of them.
 _MERGED = {"audio", "input", "output", "format", "transcription", "turn_detection"}
@@ -103,6 +105,16 @@ class Settings(Strict):
     def spoken(self) -> bool:
         return "audio" in self.output_modalities
 
+    @property
+    def size(self) -> int:
+        """Of their JSON."""
+        return len(msgspec.json.encode(self))
+
+    @property
+    def memory(self) -> int:
+        """About what they take as objects, at most: a value's JSON can be as short as four bytes."""
+        return VALUE_BYTES * min(self.size // 4, MOST_VALUES) + self.size
+
     def updated(self, changes: dict[str, Any], within: str) -> "Settings":
         return convert(_merged(msgspec.to_builtins(self), changes), Settings, within)
 
@@ -112,7 +124,7 @@ class Scope(Strict):
 
     conversation: Literal["auto", "none"] | None = None
     input: Annotated[list[Item | Reference], Meta(max_length=1000)] | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[_Note, _Note], Meta(max_length=256)] | None = None
 
 
 def _merged(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """Audio in the formats of a call."""
 
-import base64
 import io
 import wave
-from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import av
@@ -12,6 +9,8 @@ import numpy as np
 
 from triton_omni.gateway.bodies import Strict
 from triton_omni_client import Audio
+
+SHORTEST_TURN_MS = 100
 
 
 class Pcm(Strict, tag="audio/pcm"):
@@ -55,25 +54,23 @@ def frame_of(pcm: bytes, rate: int) -> av.AudioFrame:
     return frame
 
 
-@dataclass
 class Recording:
-    format: Format
-    data: bytes
+    """Not a dataclass, which msgspec would write as an object, and not as its `file`."""
+
+    def __init__(self, format: Format, data: bytes) -> None:
+        self.format = format
+        self.data = data
 
     @property
     def seconds(self) -> float:
         return milliseconds_in(self.format, len(self.data)) / 1000
 
-    @property
-    def wav(self) -> bytes:
+    def file(self) -> bytes:
+        """As WAV."""
         with wave.open(file := io.BytesIO(), "wb") as wav:
             wav.setparams((1, 2, self.format.rate, 0, "NONE", ""))
             wav.writeframes(pcm_of(self.format, self.data))
         return file.getvalue()
-
-    @cached_property
-    def base64_wav(self) -> str:
-        return base64.b64encode(self.wav).decode()
 
 
 class Encoder:

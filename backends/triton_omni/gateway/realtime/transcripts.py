@@ -4,21 +4,38 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from triton_omni.gateway.errors import require_whole
+from triton_omni.gateway.pacing import offload
 from triton_omni.gateway.realtime.entry import Entry
 from triton_omni.gateway.realtime.errors import error_of
+from triton_omni.gateway.realtime.events import Part
 from triton_omni.gateway.realtime.live import LiveRequest, Turn
 from triton_omni.gateway.realtime.outbox import Outbox
-from triton_omni.gateway.realtime.pipeline import Arguments, Pipeline
+from triton_omni.gateway.realtime.pipeline import Pipeline
 from triton_omni.gateway.realtime.settings import Settings
 from triton_omni.gateway.realtime.sound import Recording
 from triton_omni.gateway.realtime.speech import Speech
-from triton_omni_client import OmniError, TranscriptEvent
+from triton_omni.gateway.upstream import Arguments
+from triton_omni_client import (
+    AsyncEventStream,
+    DoneEvent,
+    InvalidRequestError,
+    OmniError,
+    TooLargeError,
+    TranscriptEvent,
+)
 
 _MOST_AT_ONCE = 4
 _SHORTEST_MS = 500  # in less, a listener invents more than it hears
+_MATCHING_COST = 64  # finding words in a text takes as long as parsing this many times its bytes
 _EVENT = "conversation.item.input_audio_transcription"
+
+
+class _Heard(NamedTuple):
+    text: str
+    finish_reason: str
 
 
 async def settled(entries: Iterable[Entry]) -> None:
@@ -80,28 +97,60 @@ class Transcripts:
             part = entry.parts[index]
             about = {"item_id": entry.id, "content_index": index}
             try:
-                if part.transcript is None:
-                    part.transcript = await self._words(recording, arguments, live)
+                heard = await self._words(part, recording, arguments, live)
             except OmniError as error:
+                if self._pipeline.reads_transcripts and isinstance(
+                    error, InvalidRequestError | TooLargeError
+                ):
+                    part.transcript = ""  # or every later response would bring the listener this audio again
+                    entry.transcript_is_cut = True
                 if shown:
                     self._outbox.send(f"{_EVENT}.failed", **about, error=error_of(error))
                 continue
+            part.transcript = heard.text
+            entry.transcript_is_cut |= heard.finish_reason == "length"
             if shown:
-                usage = {"type": "duration", "seconds": recording.seconds}
-                self._outbox.send(f"{_EVENT}.delta", **about, delta=part.transcript)
-                self._outbox.send(f"{_EVENT}.completed", **about, transcript=part.transcript, usage=usage)
+                self._outbox.send(f"{_EVENT}.delta", **about, delta=heard.text)
+                self._outbox.send(
+                    f"{_EVENT}.completed",
+                    **about,
+                    transcript=heard.text,
+                    finish_reason=heard.finish_reason,
+                    usage={"type": "duration", "seconds": recording.seconds},
+                )
 
     async def _locate(self, entry: Entry, speech: Speech) -> None:
         with suppress(OmniError):  # the estimate stands
-            words = await self._words(speech.ending(), {"modalities": ["transcript"]})
-            if (text := speech.locate(words)) is not None:
+            heard = await self._transcribe(speech.ending(), {"modalities": ["transcript"]})
+            text = await offload(_MATCHING_COST * len(speech.text), speech.locate, heard.text)
+            if text is not None:
                 entry.parts[0].transcript = text
 
     async def _words(
-        self, recording: Recording, arguments: Arguments, live: LiveRequest | None = None
-    ) -> str:
+        self, part: Part, recording: Recording, arguments: Arguments, live: LiveRequest | None
+    ) -> _Heard:
+        if part.transcript is not None:  # the client's own
+            return _Heard(part.transcript, "stop")
         if live:
             # It fails if the user paused for longer than the server waits. The whole recording will not.
-            with suppress(OmniError), closing(live.finish(recording.data)) as stream:
-                return "".join([event.text async for event in stream if isinstance(event, TranscriptEvent)])
-        return (await self._pipeline.client.generate(audio=recording.wav, **arguments)).transcript or ""
+            with suppress(OmniError), closing(live):
+                live.finish(recording.data)
+                return await _heard_in(await live.stream())
+        return await self._transcribe(recording, arguments)
+
+    async def _transcribe(self, recording: Recording, arguments: Arguments) -> _Heard:
+        file = await offload(len(recording.data), recording.file)
+        reply = await self._pipeline.generate(arguments | {"audio": file}, len(file))
+        require_whole(reply.finish_reason)
+        return _Heard(reply.transcript or "", reply.finish_reason)
+
+
+async def _heard_in(stream: AsyncEventStream) -> _Heard:
+    text = ""
+    async for event in stream:
+        if isinstance(event, TranscriptEvent):
+            text += event.text
+        elif isinstance(event, DoneEvent):
+            require_whole(event.finish_reason)
+            return _Heard(text, event.finish_reason)
+    raise AssertionError("a stream ends with done, or raises")

@@ -8,7 +8,8 @@ import { settings } from "./settings.js";
 
 /** Shows it in `turn`. If the mode converses, both sides join `history`, as far as the reply came. */
 export async function chat({ pipeline, question, mode, history, speech, signal }, turn) {
-  const asked = { role: "user", content: await parts(question) };
+  // Text that is read aloud is the dictated reply. As a prompt too, it would have to fit in the context.
+  const asked = { role: "user", content: mode.reads ? "" : await parts(question) };
   const { system } = settings();
   const before = mode.converses ? [...(system ? [{ role: "system", content: system }] : []), ...history] : [];
   const body = { ...parameters(pipeline, question, mode), messages: [...before, asked], stream: true };

@@ -2,7 +2,7 @@
 
 import { byId, element } from "./dom.js";
 
-/** The ways to reply that it has, the fullest first. A mode's `inputs` are the kinds of file that it takes. */
+/** The ways to reply that it has, those whose stages are up and the fullest first. A mode's `inputs` are the kinds of file that it takes. */
 export function modesOf(pipeline) {
   const gives = (modality) => pipeline.modalities.includes(modality);
   const inputs = ["audio", "image", "video"].filter((kind) => pipeline.inputs.includes(kind));
@@ -18,7 +18,8 @@ export function modesOf(pipeline) {
       ? { name: "Read aloud", modalities: ["text", "audio"], inputs: [], reads: true, hint: "Type what it should say" }
       : { name: "Sound", modalities: ["audio"], inputs, hint: "Describe a sound" },
   ];
-  return modes.filter((mode) => mode.modalities.every(gives));
+  const served = (mode) => mode.modalities.every((each) => pipeline.available_modalities.includes(each));
+  return modes.filter((mode) => mode.modalities.every(gives)).sort((a, b) => served(b) - served(a));
 }
 
 /** How many previews of a picture to ask for, and the steps between them. Each costs a decode. */
