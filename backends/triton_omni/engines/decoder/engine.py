@@ -1,7 +1,10 @@
 """Continuous batching: at any step, sequences join, leave, or sit out until they are fed."""
 
+import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from triton_omni.engines.batches import together_or_alone
 from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.pacing import Clock, PrefillPacer
 from triton_omni.engines.decoder.paged import PagedCache
 from triton_omni.engines.decoder.prefill import Prefill
 from triton_omni.engines.decoder.runners import EagerRunner, GraphRunner, most_rows
@@ -20,6 +24,8 @@ from triton_omni.engines.graphs import Record, recorder
 from triton_omni.engines.prefix import PAGE, pages_for
 
 S = TypeVar("S", bound=Sequence)
+
+_OLDEST_EVERY = 4  # chunks; the others go to the shortest prompt
 
 
 class Progress(NamedTuple, Generic[S]):
@@ -41,6 +47,7 @@ class Decoder(Generic[S]):
         fed: bool = False,
         seats: int = 1,  # running sequences, for each that a step takes
         record: Record | None = None,
+        clock: Clock = time.perf_counter,
     ) -> None:
         self.limits = limits
         self._model, self._head, self._fed = model, head, fed
@@ -53,13 +60,16 @@ class Decoder(Generic[S]):
             if record
             else EagerRunner(self._step)
         )
+        self._pacer = PrefillPacer(limits.prefill_chunk, model.place.device, clock)
+        self._chunks = 0  # of long prompts, so far
         self._free_slots = list(range(slots, 0, -1))
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
 
-    def add(self, sequence: S) -> None:
+    def add(self, sequence: S, first: bool = False) -> None:
+        """With `first`, it is admitted before all that wait."""
         sequence.max_tokens = min(sequence.max_tokens, self.limits.room_after(sequence.prompt_length))
-        self.waiting.append(sequence)
+        self.waiting.insert(0 if first else len(self.waiting), sequence)
 
     def remove(self, sequence: S) -> None:
         if sequence in self.running:
@@ -87,18 +97,24 @@ class Decoder(Generic[S]):
         return admitted
 
     def step(self) -> list[Progress[S]]:
-        """A chunk of the admitted prompts, then a token for the sequences that are ready."""
+        """A chunk of the long prompts if that is due, the short ones whole, and a token for those ready."""
         progress = [self._fail(each, each.error) for each in list(self.running) if each.error]
-        # The shortest first. Choices with one prompt then find the first one's pages.
-        if unfilled := sorted((each for each in self.running if each.unfilled), key=lambda s: s.unfilled):
-            progress += self._together_or_alone(self._prefill, unfilled)
-        ready = [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
-        ready = sorted(ready, key=lambda each: each.deadline)[: self.limits.max_batch_size]
-        ready.sort(key=lambda each: -each.computed)
-        while ready:
-            count = len(ready) if self._step.fused else most_rows(pages_for(ready[0].computed + 1))
-            progress += self._together_or_alone(self._decode, ready[:count])
-            del ready[:count]
+        for each in self.running:
+            self._share_pages(each)
+        decoding = bool(self._ready())
+        short, long = self._unfilled(self._pacer.rows(shared=decoding))
+        shared = decoding or bool(short)
+        if long and (self._pacer.chunk_is_due or not shared):
+            progress += self._prefill_chunk(long, self._pacer.rows(shared))
+        with self._pacer.other_work():
+            if short:
+                progress += self._together_or_alone(partial(self._prefill, self.limits.prefill_chunk), short)
+            ready = sorted(self._ready(), key=lambda each: each.deadline)[: self.limits.max_batch_size]
+            ready.sort(key=lambda each: -each.computed)
+            while ready:
+                count = len(ready) if self._step.fused else most_rows(pages_for(ready[0].computed + 1))
+                progress += self._together_or_alone(self._decode, ready[:count])
+                del ready[:count]
         return progress
 
     def warm_up(self) -> None:
@@ -139,18 +155,38 @@ class Decoder(Generic[S]):
         if sequence.chain:
             self._cache.name(sequence.pages, sequence.chain.names(sequence.computed))
 
-    def _prefill(self, batch: list[S]) -> list[Progress[S]]:
-        chunks, budget = [], self.limits.prefill_chunk
+    def _share_pages(self, sequence: S) -> None:
+        """Skip the rows of its prompt that another sequence has computed."""
+        if sequence.chain and sequence.unfilled and sequence.computed == len(sequence.pages) * PAGE:
+            names = sequence.chain.names(sequence.reusable)
+            sequence.pages += self._cache.share(names[len(sequence.pages) :])
+            sequence.computed = len(sequence.pages) * PAGE
+
+    def _ready(self) -> list[S]:
+        return [s for s in self.running if not s.unfilled and (s.fed_row is not None or not self._fed)]
+
+    def _unfilled(self, rows: int) -> tuple[list[S], list[S]]:
+        """The shortest prompts that fit in that many rows together, and the others; each shortest first."""
+        unfilled = sorted((each for each in self.running if each.unfilled), key=lambda each: each.unfilled)
+        count = bisect_right(list(accumulate(each.unfilled for each in unfilled)), rows)
+        return unfilled[:count], unfilled[count:]
+
+    def _prefill_chunk(self, long: list[S], rows: int) -> list[Progress[S]]:
+        """Now and then the oldest prompt goes first, so that a stream of shorter ones cannot starve it."""
+        self._chunks += 1
+        if self._chunks % _OLDEST_EVERY == 0:
+            long = sorted(long, key=self.running.index)
+        with self._pacer.chunk(min(rows, sum(each.unfilled for each in long))):
+            return self._together_or_alone(partial(self._prefill, rows), long)
+
+    def _prefill(self, budget: int, batch: list[S]) -> list[Progress[S]]:
+        """One pass over the next `budget` rows of these prompts."""
+        chunks = []
         for each in batch:
-            if each.chain and each.unfilled and budget and each.computed == len(each.pages) * PAGE:
-                each.pages += self._cache.share(each.chain.names(each.reusable)[len(each.pages) :])
-                each.computed = len(each.pages) * PAGE
             if size := min(each.unfilled, budget):
                 chunks.append((each, each.computed, each.computed + size))
                 self._cache.grow(each.pages, each.computed + size)
                 budget -= size
-        if not chunks:
-            return []
         rows = torch.cat([each.prompt[start:end] for each, start, end in chunks])
         positions = [
             torch.arange(start, end).expand(3, -1) if each.positions is None else each.positions[:, start:end]

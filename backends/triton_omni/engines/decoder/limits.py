@@ -19,7 +19,7 @@ class Limits:
     max_batch_size: int
     max_model_len: int
     cache_tokens: int
-    prefill_chunk: int  # prompt rows in one step, over all requests: the longest that decoding waits
+    prefill_chunk: int  # the most prompt rows in one pass, over all requests
 
     @property
     def shown(self) -> dict[str, int]:

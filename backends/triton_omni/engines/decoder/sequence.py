@@ -47,6 +47,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.max_tokens = sampling.max_tokens  # its owner may lower this at any step
+        self.min_tokens = sampling.min_tokens  # and raise this
         self._random = np.random.default_rng(seed % 2**64)
         self._drawn = -1, np.zeros(0, np.float32)
         self.positions = positions

@@ -80,7 +80,7 @@ class DecodeStep:
         for column, each in enumerate(sequences):
             sampling = each.sampling
             top_k = sampling.top_k if sampling.top_k > 0 else self._head.vocabulary
-            must_go_on = each.generated < sampling.min_tokens
+            must_go_on = each.generated < each.min_tokens
             values = [each.slot, each.computed, each.position, must_go_on, top_k, *each.pages]
             integers[: len(values), column] = values
             floats[:_FLOATS, column] = sampling.temperature, sampling.top_p, sampling.repetition_penalty
