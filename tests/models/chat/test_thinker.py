@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.jobs import Driven
+from triton_omni.engines.thinker.model import generation_defaults
 from triton_omni.models.chat import thinker
 from triton_omni.models.chat.tiny import write_chat_model
 from triton_omni.protocol.errors import SetupError
@@ -61,6 +62,12 @@ def test_a_huge_prompt_is_refused_while_other_replies_go_on(tmp_path):
     assert not huge.sent
     assert Driven(stage, "Hi", max_tokens=2).run().text
     assert "tokens, and the context holds 4096" in huge.run().sent[-1].message
+
+
+@pytest.mark.parametrize(("saved", "top_k"), [({}, 50), ({"top_k": 20}, 20), ({"top_k": 0}, 0)])
+def test_a_checkpoint_that_samples_has_the_top_k_of_transformers(tmp_path, saved, top_k):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True} | saved))
+    assert generation_defaults(tmp_path)[0].top_k == top_k
 
 
 def test_a_reply_ends_with_the_context(tmp_path):

@@ -73,7 +73,7 @@ def generation_defaults(folder: Path) -> tuple[Sampling, frozenset[int]]:
         MAX_TOKENS,
         temperature=saved.get("temperature", 1.0) if saved.get("do_sample") else 0.0,
         top_p=saved.get("top_p", 1.0),
-        top_k=saved.get("top_k", 0),
+        top_k=saved.get("top_k", 50 if saved.get("do_sample") else 0),  # as in transformers
         repetition_penalty=saved.get("repetition_penalty", 1.0),
     )
     eos = saved.get("eos_token_id", [])
