@@ -1,11 +1,11 @@
 """Making vLLM split prompts and preempt requests, and reading from its own log that it did."""
 
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
-from tests.servers import stubs
+from tests.pausing import paused
+from tests.servers import eventually, operator
 
 # The cache holds one whole context, in blocks of 32 tokens. Prefill takes 150 rows at a time.
 TIGHT = {
@@ -20,14 +20,10 @@ CROWD = [f"{n}: " + "~" * 378 for n in range(5)]
 
 def at_once(server, ask, requests):
     """The thinker finds them all waiting."""
-    thinker = stubs(server)["thinker"]
-    with ThreadPoolExecutor(len(requests)) as pool:
-        thinker.suspend()
-        try:
+    with ThreadPoolExecutor(len(requests)) as pool, operator(server) as admin:
+        with paused(admin, "thinker"):
             answers = pool.map(ask, requests)
-            time.sleep(0.4)  # after a second, Triton takes its stub for dead
-        finally:
-            thinker.resume()
+            eventually(lambda: admin.status().stages["thinker"][0].active_requests == len(requests))
         return list(answers)
 
 

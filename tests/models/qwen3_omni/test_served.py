@@ -1,7 +1,5 @@
 """The whole preset through Triton, beside transformers."""
 
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,10 +7,11 @@ import pytest
 
 from tests.models.conversations import CONVERSATIONS, model_inputs, openai_messages
 from tests.models.qwen3_omni.reference import expect, user
+from tests.pausing import paused
 from tests.servers import operator
 from triton_omni_client import AudioEvent, OmniClient, TextEvent
 
-STOPS = "Stop 116"  # on the tiny model, both thinker and talker end this one themselves
+STOPS = "Stop 1135"  # on the tiny model, both thinker and talker end this one themselves
 
 
 @pytest.fixture
@@ -73,27 +72,24 @@ def test_files_are_seen_and_heard_as_in_transformers(client, tiny_omni, name):
         assert_same(events, expected)
 
 
-def test_a_thinker_that_is_slower_than_the_talker(client, omni_server, tiny_omni):
-    done = threading.Event()
-
-    def hobble():
-        with operator(omni_server) as admin:
-            while not done.is_set():
-                admin.collective_rpc("pause", stages="thinker")
-                time.sleep(0.15)
-                admin.collective_rpc("resume", stages="thinker")
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(hobble)
-        try:
-            for _ in range(5):  # on a busy machine, a pause can come too late
-                stages = (events := ask(client, user("Slowly now"), 14, 18))[-1].stages
-                if stages["code2wav"].first_output_ms < stages["thinker"].end_ms:
-                    break
-        finally:
-            done.set()
-    assert_same(events, expect(tiny_omni, user("Slowly now"), 14, 18))
-    assert stages["code2wav"].first_output_ms < stages["thinker"].end_ms < stages["talker"].end_ms
+def test_speech_is_heard_while_the_thinker_stands_still_and_then_goes_on(client, omni_server, tiny_omni):
+    question = user("Slowly now")
+    expected = expect(tiny_omni, question, 18, 18)
+    endless = {"temperature": 0, "max_tokens": 8000, "ignore_eos": True, "modalities": ["text", "audio"]}
+    talker = {"temperature": 0, "max_tokens": 18}
+    with operator(omni_server) as admin, paused(admin, "talker"):
+        events = iter(client.stream(messages=question, stages={"talker": talker}, **endless))
+        text = next(event.text for event in events if isinstance(event, TextEvent))
+        chunks = (event.audio.samples for event in events if isinstance(event, AudioEvent))
+        with paused(admin, "thinker"):
+            admin.collective_rpc("resume", stages="talker")
+            audio = next(chunks)
+            assert admin.status().stages["thinker"][0].active_requests == 1
+    while len(audio) < len(expected.audio):
+        audio = np.concatenate([audio, next(chunks)])
+    events.close()
+    assert expected.text.startswith(text)
+    np.testing.assert_allclose(audio, expected.audio, atol=1e-4, rtol=0)
 
 
 def test_stages_that_stop_by_themselves(client, tiny_omni):
