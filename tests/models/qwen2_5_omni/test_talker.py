@@ -62,7 +62,7 @@ def test_requests_that_share_steps_keep_their_own_codes(stage, case):
         assert speech.run().sent[-1].reason == "length"
 
 
-@pytest.mark.parametrize("name", sorted(KINDS["talker"].takes))
+@pytest.mark.parametrize("name", sorted(KINDS["talker"].takes - {"breaks"}))
 def test_any_sequence_shifted_by_one_row_changes_the_codes(stage, case, name):
     thought, expected = case("image")
     assert not torch.equal(codes_for(stage, thought | {name: thought[name].roll(1, 0)}), expected)
@@ -124,7 +124,7 @@ def test_sampling_follows_the_seed_and_gives_only_codes_that_token2wav_has(stage
     ("code", "lead", "stops"), [(8294, 1.001, True), (8292, 1.001, False), (8292, 1.06, True)]
 )
 def test_both_stop_codes_end_the_speech_but_padding_counts_as_repeated(tiny_omni25, case, code, lead, stops):
-    thought, expected = case()
+    thought, expected = case(tokens=3)
     config, weights = open_part("talker", tiny_omni25)
     head = weights["codec_head.weight"].clone()
     head[code] = lead * head[expected[3, 0]]

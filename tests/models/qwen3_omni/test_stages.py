@@ -82,6 +82,11 @@ def test_a_talker_that_catches_up_waits_for_the_next_row(stages, expected):
     assert torch.equal(speech.rows("codes"), expected.codes)
 
 
+def test_a_last_frame_in_the_step_of_the_prefill_is_sent(stages, expected):
+    speech = talk(stages, max_tokens=1).feed(*for_talker(think(stages, max_tokens=6))).run()
+    assert torch.equal(speech.rows("codes"), expected.codes[:1])
+
+
 def test_spans_shifted_by_one_row_change_the_codes(stages, expected):
     thought = think(stages, max_tokens=6)
     shifted = Span("", "reply.embed", 0, 6, to_array(thought.rows("reply.embed").roll(1, 0)), final=True)

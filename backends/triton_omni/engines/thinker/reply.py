@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from triton_omni.engines.arrays import placed_array, to_array
+from triton_omni.engines.breaks import BreakFinder
 from triton_omni.engines.decoder.sequence import Sampling
 from triton_omni.engines.prefix import PAGE, Chain, pages_for
 from triton_omni.engines.stage import Job
@@ -50,9 +51,10 @@ class Reply:
     - `markers`: the input embeddings of the writer's markers;
     - `prompt.ids`, `prompt.positions` [rows, 3], and `prompt.embed`: each id's input embedding;
     - `prompt.hidden`: each row's tapped state; `prompt.media`: those of the files' rows alone;
-    - `reply.embed` and `reply.hidden`: the same for the tokens that are to be spoken.
+    - `reply.embed` and `reply.hidden`: the same for the tokens that are to be spoken;
+    - `breaks` [breaks, 2]: a row of those, and the `Break` before it. Each is sent before its row.
 
-    Those lie wholly in the released answer. An answer with nothing to say aloud has none.
+    Tokens that are spoken lie wholly in the released answer. An answer with nothing to say aloud has none.
 
     The engine runs over a dictated reply only for `reply.hidden`, a window at a time if the reply is longer
     than the context. `generation` then changes with each window.
@@ -75,7 +77,10 @@ class Reply:
         self._called = self._audible = self.begun = False
         self._answer: deque[tuple[int, int]] = deque()  # ranges of the text that tokens may yet lie in
         self._judged = 0  # tokens
+        self._unjudged = ""  # the released text of the tokens after those
         self._spoken: list[int] = []  # indices in the reply
+        self._finder = BreakFinder()
+        self._breaks: list[tuple[int, int]] = []
         self._sent: dict[str, int | None] = {}  # rows of each sequence; `None` after its last
         job.prompt_tokens = len(prompt.ids)
         media = prompt.media_rows
@@ -150,6 +155,7 @@ class Reply:
             lambda a, b: states[torch.arange(a, b)],
         )
         spoken, tokens, over = self._spoken if self._audible else [], self._text.tokens, bool(self._reason)
+        self._send("breaks", len(self._breaks), over, lambda a, b: torch.tensor(self._breaks[a:b]))
         self._send(
             "reply.embed", len(spoken), over, lambda a, b: self._embed([tokens[n] for n in spoken[a:b]])
         )
@@ -220,6 +226,7 @@ class Reply:
         cut = not ends and count >= self._max_tokens
         self.job.completion_tokens = count + (not tokens and not self._dictated)
         released = self._text.extend(tokens, last=ends or cut)
+        self._unjudged += released
         if ends or cut or self._text.stopped:
             self._reason = "length" if cut and not self._text.stopped else "stop"
         for piece in self._splitter.feed(released, last=bool(self._reason)):
@@ -252,7 +259,12 @@ class Reply:
                 while self._answer and self._answer[0][1] < end:
                     self._answer.popleft()
                 spoken = bool(self._answer) and self._answer[0][0] <= start
-            self._spoken += [index] * spoken
+            text = self._unjudged[: end - start]
+            self._unjudged = self._unjudged[end - start :]
+            if spoken:
+                if found := self._finder.before(text):
+                    self._breaks.append((len(self._spoken), found.value))
+                self._spoken.append(index)
             self._judged += 1
 
     def _embed(self, ids: list[int]) -> Tensor:

@@ -16,6 +16,7 @@ from triton_omni.engines.thinker.prompter import Opened, Prompter
 from triton_omni.engines.thinker.reply import Reply, Writer
 from triton_omni.engines.thinker.states import StateCache
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
+from triton_omni.protocol.errors import RequestError, Status
 from triton_omni.protocol.kinds import Spans
 from triton_omni.protocol.messages import Data, FinishReason, Heard, InputEnd, StageInfo, Transcript
 from triton_omni.protocol.params import ThinkerParams
@@ -75,6 +76,8 @@ class Thinker:
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         if isinstance(message, Transcript):
             self._open(job, message.files)
+        elif isinstance(message, InputEnd) and job.id not in self._jobs:
+            raise RequestError(Status.INTERNAL, "its input ended with no transcript")
 
     def remove(self, job: Job) -> None:
         if work := self._jobs.pop(job.id, None):

@@ -5,7 +5,7 @@ from triton_omni.protocol.params import NoParams, OmniThinkerOptions, TalkerPara
 
 _READ_BY_TALKER = frozenset(
     {"markers", "prompt.ids", "prompt.embed", "prompt.hidden", "prompt.positions"}
-    | {"reply.embed", "reply.hidden"}
+    | {"reply.embed", "reply.hidden", "breaks"}
 )
 _READ_BY_TOKEN2WAV = frozenset({"speaker", "codes"})
 

@@ -4,7 +4,7 @@ from triton_omni.protocol.kinds import Kind
 from triton_omni.protocol.params import NoParams, OmniThinkerOptions, TalkerParams, ThinkerParams
 
 _READ_BY_TALKER = frozenset(
-    {"markers", "prompt.ids", "prompt.positions", "prompt.embed", "prompt.media", "reply.embed"}
+    {"markers", "prompt.ids", "prompt.positions", "prompt.embed", "prompt.media", "reply.embed", "breaks"}
 )
 
 KINDS = {
