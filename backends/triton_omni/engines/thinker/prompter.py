@@ -21,6 +21,7 @@ from triton_omni.protocol.errors import invalid, too_long
 from triton_omni.protocol.messages import Media
 
 if TYPE_CHECKING:
+    from triton_omni.engines.budget import MediaBudget
     from triton_omni.engines.thinker.senses import Senses
 
 _SHORT = 8192  # characters that are tokenized in less than a step's time
@@ -61,13 +62,20 @@ class Prompter:
         return self._open(conversation, check, *tokens)
 
     def _open(self, conversation: Conversation, check: Check, ids: list[int], given: Tokenized) -> Opened:
-        """The length is checked after each file is read, and before any is encoded."""
+        """The length is checked from the files' headers, and again as each is read."""
         context, blocks = self._engine.max_model_len, []
         length = len(ids) if conversation.dictated else len(ids) + len(given.ids)
-        for index, media in self._places(ids, conversation.media):
-            if length < context:
-                blocks.append((index, block := self._read(media, check)))
-                length += len(block.ids) - 1
+        places = self._places(ids, conversation.media)
+        if self._senses and places:
+            budget = self._senses.budget(conversation.media, check)
+            least = length + sum(self._senses.least_tokens(media, budget) - 1 for _, media in places)
+            if least + 1 >= context:
+                raise too_long(least, context, at_least=True)
+            for index, media in places:
+                if length < context:
+                    block = self._read(media, budget, check)
+                    blocks.append((index, block))
+                    length += len(block.ids) - 1
         if length + 1 >= context:
             raise too_long(length, context, at_least=len(blocks) < len(conversation.media))
         prompt = Prompt.assemble(ids, blocks)
@@ -89,7 +97,7 @@ class Prompter:
             raise invalid("the model's chat template does not place these files")
         return list(zip(found, media, strict=True))
 
-    def _read(self, media: Media, check: Check) -> Block:
+    def _read(self, media: Media, budget: "MediaBudget", check: Check) -> Block:
         """A file that comes again, in a later turn or in another choice, is read and encoded once."""
         assert self._senses
         digest = hashlib.sha256(media.modality.encode())
@@ -101,7 +109,7 @@ class Prompter:
             if (block := self._blocks.get(key)) is None:
                 with self._turns[media.modality]:
                     check()
-                    block = self._senses.read(media, key, check)
+                    block = self._senses.read(media, key, budget)
             with self._lock:
                 self._blocks[key] = block
                 self._blocks.move_to_end(key)
