@@ -83,7 +83,7 @@ class _FrameByFrame:
         return {"pixel_values_videos": torch.cat(values), "video_grid_thw": torch.tensor(grids)}
 
 
-def model_inputs(folder, processor_name, turns):
+def model_inputs(folder, processor_name, turns, system_prompt=None):
     """For `generate`."""
     whole = getattr(transformers, processor_name)
     loose = {"check_argument_for_proper_class": lambda *_: None}
@@ -99,6 +99,8 @@ def model_inputs(folder, processor_name, turns):
     processor = type(processor_name, (whole,), loose)(images, _FrameByFrame(images), mels, tokenizer)
 
     messages = _messages(turns, lambda part: {"type": _kind(part), "text": part})
+    if system_prompt:
+        messages.insert(0, {"role": "system", "content": system_prompt})
     parts = [part for turn in turns for part in turn]
     videos = [part for part in parts if _kind(part) == "video"]
     sounding = any(video.sound is not None for video in videos)

@@ -10,7 +10,8 @@ def test_preempted_and_cached_requests_are_as_in_transformers(client, omni25_ser
     def asking(turns):
         return ask(client, turns, 36, 36)  # a frame for each token, so that every state is heard
 
-    crowd, before = [[[text, PHOTO]] for text in CROWD], preemptions(omni25_server)
+    # The system prompt takes 3 blocks that all share, and 8 tokens more. That leaves 12 blocks for each.
+    crowd, before = [[[text[:-40], PHOTO]] for text in CROWD], preemptions(omni25_server)
     answers = at_once(omni25_server, asking, crowd)
     assert preemptions(omni25_server) > before
     for turns, events in zip(crowd, answers, strict=True):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.models.conversations import CONVERSATIONS, model_inputs, openai_messages
 from tests.models.qwen2_5_omni import reference
+from triton_omni.models import catalog
+from triton_omni.pipeline.file import read_pipeline
 from triton_omni_client import AudioEvent, OmniClient, TextEvent
 
 
@@ -23,7 +25,9 @@ def ask(client, turns, tokens, frames, **more):
 
 
 def expect(folder, turns, tokens, frames):
-    return reference.expect(folder, model_inputs(folder, "Qwen2_5OmniProcessor", turns), tokens, frames)
+    system_prompt = read_pipeline("qwen2.5-omni", catalog()).system_prompt
+    inputs = model_inputs(folder, "Qwen2_5OmniProcessor", turns, system_prompt)
+    return reference.expect(folder, inputs, tokens, frames)
 
 
 def assert_same(events, expected):

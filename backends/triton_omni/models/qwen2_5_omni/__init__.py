@@ -8,6 +8,11 @@ _READ_BY_TALKER = frozenset(
     | {"reply.embed", "reply.hidden", "breaks"}
 )
 _READ_BY_TOKEN2WAV = frozenset({"speaker", "codes"})
+# Its makers say that speech is reliable only after these very words.
+_SYSTEM_PROMPT = (
+    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "
+    "auditory and visual inputs, as well as generating text and speech."
+)
 
 KINDS = {
     "thinker": Kind(
@@ -25,6 +30,7 @@ KINDS = {
         gives=_READ_BY_TOKEN2WAV,
         takes=_READ_BY_TALKER,
         trained_with="qwen2_5_omni.thinker",
+        system_prompt=_SYSTEM_PROMPT,
     ),
     "token2wav": Kind(
         f"{__name__}.token2wav",
