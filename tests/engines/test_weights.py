@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.engines.diffusion.driving import load
 from triton_omni.engines.modules import load_pretrained
 from triton_omni.models.chat.tiny import write_chat_model
+from triton_omni.models.z_image.tiny import tiny_vae
 from triton_omni.protocol.errors import SetupError
 
 FAULTS = {
@@ -130,6 +131,15 @@ def test_a_text_encoder_may_lack_the_vision_tower_that_no_stage_runs(copy_of):
     folder = copy_of("qwen_image")
     spoil(folder / "text_encoder", "visual.merger.ln_q.weight", "missing")
     assert load("qwen_image.thinker", folder).info.device == "cpu"
+
+
+def test_a_component_may_use_the_names_of_older_releases(tmp_path):
+    vae = tiny_vae(4)
+    vae.save_pretrained(tmp_path)
+    older = {name.replace("to_q", "query"): tensor for name, tensor in vae.state_dict().items()}
+    save_file(older, tmp_path / "diffusion_pytorch_model.safetensors")
+    loaded = load_pretrained(type(vae), tmp_path, torch.float32)
+    torch.testing.assert_close(loaded.state_dict(), vae.state_dict())
 
 
 def test_pickled_weights_are_checked_too_and_may_hold_positions(copy_of):
