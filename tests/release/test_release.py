@@ -78,6 +78,6 @@ def test_a_built_repository_serves(server):
 def test_a_pipeline_file_serves(server):
     with OmniClient(server.url, model="desk") as client:
         assert client.generate("Hello", reply="Good morning.").text == "GOOD MORNING."
-        assert client.describe().stages["thinker"]["limits"]["max_model_len"] == 8192
+        assert client.describe().limits["thinker"]["max_model_len"] == 8192
         with pytest.raises(TooLargeError):
             client.generate("x" * 65_537)
