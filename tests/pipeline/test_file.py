@@ -221,3 +221,15 @@ def test_a_no_break_space_between_keys_and_values_is_a_space(read, space, clean,
 @pytest.mark.parametrize("text", ["Bonjour\u00a0!", "Note:\u00a0be brief", "You are in room\u00a0#1."])
 def test_a_no_break_space_within_a_value_is_kept(read, text):
     assert read(f"{FILE}system_prompt: {text}").system_prompt == text
+
+
+def test_a_qwen2_5_omni_talker_brings_its_makers_system_prompt_unless_the_file_has_one(read):
+    stored = "model: a/b\nstages:\n  brain: {kind: qwen2_5_omni.thinker}\n"
+    assert read(stored).system_prompt is None
+    stored += "  mouth: {kind: qwen2_5_omni.talker, from: brain}\n"
+    for pipeline in (read(stored), read_pipeline("qwen2.5-omni", catalog())):
+        assert pipeline.system_prompt == (
+            "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "
+            "auditory and visual inputs, as well as generating text and speech."
+        )
+    assert read(pipeline_text(read(stored + "system_prompt: ''"))).system_prompt == ""

@@ -46,6 +46,9 @@ def read_pipeline(
             raise ValueError(f"limits: {error}") from None
         specs = {name: _stage(name, stage, catalog) for name, stage in stages.items()}
         pipeline = msgspec.structs.replace(pipeline, stages=specs, limits=limits)
+        prescribed = [prompt for stage in specs.values() if (prompt := catalog[stage.kind].system_prompt)]
+        if pipeline.system_prompt is None and prescribed:
+            pipeline = msgspec.structs.replace(pipeline, system_prompt=prescribed[0])
         if model is not None and all(stage.model for stage in specs.values()):
             raise ValueError("every stage names its own model, so --model would do nothing; use --set")
         check_pipeline(pipeline, catalog)
