@@ -259,6 +259,8 @@ def test_what_dead_models_leave_in_triton_is_freed_by_a_restart_that_loses_no_re
             stubs(server)[next(victims)].kill()
             eventually(lambda: server.output.read_text().count("is back") > deaths, seconds=90)
         eventually(lambda: client.status().draining)
+        with pytest.raises(StageUnavailableError, match="will be back"):
+            client.generate("Hi")
         client.collective_rpc("resume", stages=["thinker"])
         assert running.result().usage.completion_tokens == 5
     eventually(lambda: has_ended(worn))

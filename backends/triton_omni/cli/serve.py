@@ -79,13 +79,15 @@ def _supervise(server: Server, orchestrator: str, grace_seconds: float) -> float
             supervisor.watch()
         except KeyboardInterrupt:
             interrupted = True
+        cause = ""
         if not interrupted and not server.watch.shutdown_asked:
+            cause = "Triton restarts, and will be back"
             server.log.tell(f"Restarting Triton, to free what {MAX_DEATHS} dead models have left in it.")
         server.log.tell(
             f"Finishing the running requests, for {grace_seconds:g} s at most. Ctrl-C stops at once."
         )
         closes_at = time.monotonic() + grace_seconds
-        supervisor.drain(grace_seconds)
+        supervisor.drain(grace_seconds, cause)
     if interrupted or server.watch.shutdown_asked:
         return closes_at
     server.restart()

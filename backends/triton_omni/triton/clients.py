@@ -14,6 +14,7 @@ import triton_python_backend_utils as pb_utils
 
 from triton_omni.orchestrator.client import Response
 from triton_omni.protocol.errors import RequestError, Status, as_request_error, unavailable
+from triton_omni.protocol.faults import logged
 from triton_omni.triton.stub import FINAL, error_response
 from triton_omni.triton.watch import Watch
 
@@ -103,7 +104,8 @@ class Clients:
             for client in [client for client in self._held if client.settled_at <= now]:
                 self._write(client, self._held.pop(client))
             if now >= next_poll:
-                self._poll()
+                with logged():
+                    self._poll()
                 next_poll = time.monotonic() + _POLL_SECONDS
         for client, item in self._held.items():
             self._write(client, item)

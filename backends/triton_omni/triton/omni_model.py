@@ -17,6 +17,7 @@ from triton_omni.pipeline.identity import identity_of
 from triton_omni.pipeline.repository import ANSWER, CALL
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import RequestError, Status, as_request_error
+from triton_omni.protocol.faults import logged
 from triton_omni.protocol.kinds import Catalog
 from triton_omni.protocol.messages import Identity
 from triton_omni.protocol.wire import Packet
@@ -55,7 +56,7 @@ class OmniModel:
 
     def is_ready(self) -> bool:
         self._loaded.set()
-        return self._router.ready
+        return self._router.serving
 
     def accept(self, request: Any) -> None:
         self._loaded.set()
@@ -109,14 +110,20 @@ class OmniModel:
         return self._link(stage, f"{model}@{address}", transport, self._identities[stage])
 
     def _record_all(self) -> None:
-        router, closed = self._router, False
+        closed = False
         while not closed:
             closed = self._closed.wait(0.1)
-            while router.records:
-                self._metrics.count(record := router.records.popleft())
-                log_request(record.line())
-            ready = {stage: sum(map(takes_jobs, each)) for stage, each in router.replicas.of.items()}
-            self._metrics.show(router.active, ready)
+            with logged():
+                self._record()
+
+    def _record(self) -> None:
+        router = self._router
+        while router.records:
+            record = router.records.popleft()
+            self._metrics.count(record)
+            log_request(record.line())
+        ready = {stage: sum(map(takes_jobs, each)) for stage, each in router.replicas.of.items()}
+        self._metrics.show(router.active, ready)
 
     def _poll(self) -> None:
         self._router.tick()
@@ -124,9 +131,10 @@ class OmniModel:
             link.watch()
         if self._watch:
             if (closes_at := self._watch.closes_at) is not None:
-                self._router.drain(closes_at)
-            elif self._router.draining:  # `serve` knows the grace period
+                self._router.drain(closes_at, self._watch.drain_cause)
+            if self._router.shutdown_asked:  # `serve` knows the grace period
                 self._watch.ask_shutdown()
+            self._watch.keep_ready(self._router.ready)
             self._watch.beat(self._name, self._router.active + len(self._clients.open))
 
 

@@ -48,9 +48,9 @@ class Supervisor:
             self._server.check_running()
             time.sleep(0.1)
 
-    def drain(self, grace_seconds: float) -> None:
+    def drain(self, grace_seconds: float, cause: str) -> None:
         closes_at = time.monotonic() + grace_seconds
-        self._watch.drain(closes_at)
+        self._watch.drain(closes_at, cause)
         heard_at = time.monotonic() + _POLL_SECONDS
         while time.monotonic() < closes_at + 2:  # for `omni` to tell its clients
             self._server.check_running()

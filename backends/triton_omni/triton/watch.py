@@ -59,14 +59,30 @@ class Watch:
             with suppress(OSError):  # so that its id, which may be given out again, is never used twice
                 (self.folder / f"{model}.beat").unlink()
 
-    def drain(self, closes_at: float) -> None:
-        self._write("drain", _TIME.pack(closes_at))
+    def keep_ready(self, ready: bool) -> None:
+        self._write("ready", bytes([ready]))
+
+    @property
+    def ready(self) -> bool:
+        """Whether every stage was up when `omni` last looked. A server without `omni` has only its beats."""
+        with suppress(OSError):
+            return (self.folder / "ready").read_bytes() == b"\1"
+        return True
+
+    def drain(self, closes_at: float, cause: str = "") -> None:
+        self._write("drain", _TIME.pack(closes_at) + cause.encode())
+
+    @property
+    def drain_cause(self) -> str:
+        with suppress(OSError):
+            return (self.folder / "drain").read_bytes()[_TIME.size :].decode()
+        return ""
 
     @property
     def closes_at(self) -> float | None:
         """When running requests fail, if the server drains."""
         with suppress(OSError, struct.error):
-            return _TIME.unpack((self.folder / "drain").read_bytes())[0]
+            return _TIME.unpack_from((self.folder / "drain").read_bytes())[0]
         return None
 
     def reset(self) -> None:

@@ -36,6 +36,8 @@ _SERVER_OPTIONS = [
     *_ANY_SIZE,
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_time_ms", 60_000),  # so that the calls of a machine that has vanished end
+    # Clients then connect and resolve again, and so find servers that were added. Running calls go on.
+    ("grpc.max_connection_age_ms", 300_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 4000),
 ]
