@@ -90,6 +90,13 @@ def test_a_later_turn_computes_only_what_is_new_and_the_rows_that_were_not_kept(
     assert computed(second, wants, (picture(7),)) < 0.2
 
 
+def test_a_dictated_reply_past_the_context_has_the_native_engines_states(stage, native):
+    text = "<think>" + "~" * TIGHT["max_model_len"]
+    ours, theirs = (ask(each, "Say it", tokens=None, reply=text).run() for each in (stage, native))
+    assert_same(ours, theirs)
+    assert (ours.text, len(ours.rows("reply.hidden"))) == (text, ours.sent[-1].completion_tokens)
+
+
 def test_states_are_given_while_a_reply_goes_on(stage, native):
     job, prompts = ask(stage, "Go on", tokens=12), [[5, 6, 7], list(range(200))]
     with torch.inference_mode():
