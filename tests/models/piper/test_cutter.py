@@ -4,7 +4,6 @@ from itertools import pairwise
 import pytest
 
 from triton_omni.models.piper.cutter import MOST_WORDS, Cutter, Ending
-from triton_omni.models.piper.english import spell_out
 
 
 def cut(*deltas, end=True):
@@ -37,6 +36,8 @@ def texts(*deltas, end=True):
             "Seven small grey mice ran quickly past two sleeping cats ",
             "Seven small grey mice ran quickly past two",
         ),
+        ("Sure - I ", "Sure,"),
+        ("Each chunk holds back 60 ms for ", "Each chunk holds back 60 ms"),
         ("你好，", "你好，"),
     ],
 )
@@ -55,6 +56,9 @@ def test_the_first_piece_does_not_wait_for_the_sentence(written, first):
         "By J. K. Rowling ",
         "1. Boil ",
         "No. 5 ",
+        "On March 9, 2025 ",
+        "So 5 - 3 ",
+        "Seven small grey mice ran past King Henry ",
     ],
 )
 def test_a_mark_inside_a_number_or_name_is_no_break(written):
@@ -93,7 +97,8 @@ def test_pieces_do_not_depend_on_the_deltas():
             "1.",
         ],
         *["**", "`", "#", "-", "[a b](http://c.d/e)", "🙂", "好", "。", ",", ".", "!", '"', "—", "x" * 130],
-        *[" "] * 16,
+        *["<a", 'href="b c">', "<", ">", "<your", "name>", "<!--", "-->", "=", "St.", "May", "Henry", "```"],
+        *[" "] * 24,
         *["\n", "\r\n", "\t"],
     ]
     dice = random.Random(0)
@@ -105,27 +110,21 @@ def test_pieces_do_not_depend_on_the_deltas():
 
 
 @pytest.mark.parametrize(
-    ("written", "read"),
+    ("written", "sentences"),
     [
-        (
-            "**Bold**, a list, 🙂, 3:45 pm, $1,200.50, Dr. Lee, v2.1",
-            "Bold, a list, 3 45 pm, 1,200 dollars and 50 cents, Doctor Lee, version 2.1",
-        ),
-        ("# Tea\n\n- hot\n* _sweet_\n> quoted\n---\n2. Pour", "Tea hot sweet quoted 2, Pour"),
-        ("See [the docs](https://a.org/x_(y)) or https://www.b.org/c?d=1.", "See the docs or b.org."),
-        ("Run `ls`:\n```python\nx = 5 * 3\n```", "Run ls: x = 5 × 3"),
-        ("| a | b |\n|---|---|\n| 1 | 2 |", "a, b, 1, 2,"),
-        ("Hi👋🏽there 👨‍👩‍👧 ❤️ 🇫🇷 ✓ :) ok\0", "Hi there ok"),
-        ("Say [[ h@loU ]]", "Say h@loU"),
-        (
-            "$1, £0.05, €2 million, $3.00, $5k",
-            "1 dollar, 5 pence, 2 million euros, 3 dollars, 5 thousand dollars",
-        ),
-        ("3:00 pm, 9:05, 10:00, 14:30", "3 pm, 9 oh 5, 10 o'clock, 14 30"),
-        ("1969, 1905, 2005, the 1990s, $1999", "19 69, 19 oh 5, 2005, the 19 nineties, 1999 dollars"),
-        ("3-5 km, 1 1/2 tsp, 20°C", "3 to 5 kilometers, 1 and one half teaspoons, 20 degrees Celsius"),
-        ("Well... no—yes", "Well, no, yes"),
+        ("Main St. It is nice.", ["Main St.", "It is nice."]),
+        ("Elm Dr. and stop", ["Elm Dr. and stop"]),
+        ("See St. Paul. Dr. Lee did.", ["See St. Paul.", "Dr. Lee did."]),
+        ("Take Oak Dr. Dr. Kim did.", ["Take Oak Dr.", "Dr. Kim did."]),
+        ("In the U.S. It is.", ["In the U.S.", "It is."]),
+        ("The U.S. Army won.", ["The U.S. Army won."]),
+        ("Add 2 oz. of tea.", ["Add 2 oz. of tea."]),
+        ("Add 2 oz. Stir.", ["Add 2 oz.", "Stir."]),
+        ("At 5 p.m. EST. We left.", ["At 5 p.m. EST.", "We left."]),
+        ("Henry V. He won.", ["Henry V.", "He won."]),
+        ("5! = 120", ["5! = 120"]),
+        ("I am 5! Yes.", ["I am 5!", "Yes."]),
     ],
 )
-def test_text_is_read_as_a_person_would(written, read):
-    assert " ".join(map(spell_out, texts(written))) == read
+def test_the_next_word_tells_whether_an_abbreviation_ends_a_sentence(written, sentences):
+    assert texts(written) == sentences

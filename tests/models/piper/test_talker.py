@@ -3,9 +3,11 @@ import sys
 
 import jiwer
 import numpy as np
+import onnx
 import pytest
 from piper import PiperVoice, SynthesisConfig
 
+from tests.engines.test_hub import MODEL, hub  # noqa: F401
 from tests.models.piper.speaking import RATE, VOICE, Reply, speak, talker, transcribe, words
 from triton_omni.models.piper import entry
 from triton_omni.models.piper.speech import Speech
@@ -82,10 +84,36 @@ def test_speed():
     assert 1.4 < slow / fast < 2.2
 
 
-@pytest.mark.parametrize("text", ["", " \n", "🙂", "** ... **", "你好"])
+@pytest.mark.parametrize("text", ["", " \n", "🙂", "** ... **"])
 def test_nothing_to_say_ends_cleanly(tiny, text):
     [finished] = speak(text, tiny).sent
     assert finished.reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("text", "script"),
+    [("Привет, как дела?", "Cyrillic"), ("山田太郎", "Han"), ("**Γειά** σου, 42!", "Greek")],
+)
+def test_a_text_wholly_in_a_script_that_the_voice_lacks_is_refused_before_any_audio(tiny, text, script):
+    reply = Reply(talker(tiny))
+    for char in text:
+        reply.write(char, end=False).run()
+    [failed] = reply.write().run().sent
+    assert failed.status == 400
+    assert f"this voice cannot read {script} script" in failed.message
+
+
+def test_foreign_words_at_the_start_wait_for_the_rest_and_are_then_spoken(tiny):
+    reply = Reply(talker(tiny)).write("Дмитрий, ", end=False).run()
+    assert not reply.sent
+    assert reply.write("come here. Привет.").run().sent[-1].reason == "stop"
+    np.testing.assert_array_equal(reply.samples, speak("Dmitriy, come here. Privet.", tiny).samples)
+
+
+def test_a_long_text_is_spoken_whole(tiny):
+    sentence = "The river rises when it rains. "
+    one, two, all_ = (len(speak(sentence * count, tiny).samples) for count in (1, 2, 300))
+    assert all_ == one + 299 * (two - one) > 300 * RATE
 
 
 def test_no_audio_is_made_unless_it_is_wanted(tiny):
@@ -160,6 +188,31 @@ def test_a_model_that_is_no_voice_is_refused(tmp_path):
     assert "put a.onnx.json beside it" in refusal(tmp_path)
     (tmp_path / "a.onnx.json").write_text("{}")
     assert "does not load as a Piper voice" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "no weight", "no external data"])
+def test_a_damaged_voice_is_refused_by_name(tmp_path, damage):
+    file = tmp_path / "a.onnx"
+    write_voice(file)
+    model = onnx.load(file)
+    if damage == "truncated":
+        file.write_bytes(file.read_bytes()[:-2000])
+    elif damage == "no weight":
+        del model.graph.initializer[-2]
+        onnx.save(model, file)
+    else:
+        onnx.save(model, file, save_as_external_data=True, location="weights")
+        (tmp_path / "weights").unlink()
+    with pytest.raises(SetupError, match=r"a\.onnx does not load"):
+        entry.load(StageConfig(str(file)))
+
+
+@pytest.mark.parametrize("lost", [r"\.onnx$", r"\.json$"])
+def test_a_half_downloaded_voice_is_completed(hub, tmp_path, lost):  # noqa: F811
+    write_voice(tmp_path / "published" / "en" / "ann.onnx")
+    hub.publish(tmp_path / "published")
+    hub.cache(without=lost)
+    assert speak("Hi.", f"{MODEL}/ann").sent[-1].reason == "stop"
 
 
 @pytest.mark.parametrize("call", [lambda path: entry.fetch(VOICE), entry.write_tiny])

@@ -36,7 +36,7 @@ class Speech:
 
     def chunks(self, piece: Piece) -> Iterator[Chunk]:
         """Each chunk is computed when it is asked for."""
-        runs = list(self.voice.phonemes(piece))
+        runs = self.voice.phonemizer.runs(piece)
         for index, phonemes in enumerate(runs, 1):
             is_last = index == len(runs)
             yield from self._run(phonemes, piece.ending if is_last else Ending.PHRASE, is_last)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from triton_omni.engines.playback import Playback
 from triton_omni.engines.stage import Job
 from triton_omni.models.piper import TalkerParams
+from triton_omni.models.piper.alphabet import scripts_in
 from triton_omni.models.piper.cutter import Cutter
 from triton_omni.models.piper.speech import Chunk, Speech, fade_out
 from triton_omni.models.piper.voice import Voice
@@ -16,6 +18,7 @@ from triton_omni.protocol.kinds import Scheduling
 from triton_omni.protocol.messages import Array, Audio, Data, InputEnd, StageInfo, Text
 
 _VOICES_LISTED = 40
+_SCRIPTS_LISTED = 4
 
 
 @dataclass
@@ -27,10 +30,21 @@ class _Reply:
     input_open: bool
     cutter: Cutter = field(default_factory=Cutter)
     chunks: Iterator[Chunk] | None = None  # of the piece being spoken
+    scripts: set[str] = field(default_factory=set)  # of the pieces, until one is the voice's
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether all words so far are in scripts that the voice lacks. Their pieces wait for the rest."""
+        return bool(self.scripts) and self.scripts.isdisjoint(self.speech.voice.phonemizer.alphabet.scripts)
 
     @property
     def has_work(self) -> bool:
-        return self.chunks is not None or bool(self.cutter.pieces)
+        return self.chunks is not None or (bool(self.cutter.pieces) and not self.is_unreadable)
+
+    def note_scripts(self, new_pieces: int) -> None:
+        for piece in islice(reversed(self.cutter.pieces), new_pieces):
+            if self.is_unreadable or not self.scripts:
+                self.scripts |= scripts_in(piece.text)
 
 
 class Talker:
@@ -51,11 +65,13 @@ class Talker:
 
     def feed(self, job: Job, message: Data | InputEnd) -> None:
         reply = self._replies[job.id]
+        waiting = len(reply.cutter.pieces)
         if isinstance(message, InputEnd):
             reply.cutter.end()
             reply.input_open = False
         elif isinstance(message, Text) and "audio" in job.start.wants:
             reply.cutter.feed(message.text)
+        reply.note_scripts(len(reply.cutter.pieces) - waiting)
         if reply.has_work:
             job.queue()
         _finish_if_spoken(reply)
@@ -107,5 +123,12 @@ def _send(reply: _Reply, chunk: Chunk) -> None:
 
 
 def _finish_if_spoken(reply: _Reply) -> None:
-    if not reply.input_open and not reply.has_work:
+    if reply.input_open or reply.has_work:
+        return
+    if reply.is_unreadable:
+        known = " and ".join(sorted(reply.speech.voice.phonemizer.alphabet.scripts))
+        written = " and ".join(sorted(reply.scripts)[:_SCRIPTS_LISTED])
+        problem = f"this voice cannot read {written} script, only {known}"
+        reply.job.fail(invalid(f"{problem}; choose a voice of the text's language"))
+    else:
         reply.job.finish("stop")

@@ -1,7 +1,7 @@
-"""A Piper voice: text to phonemes, phonemes to latent frames, frames to samples."""
+"""A Piper voice: phonemes to latent frames, and frames to samples."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +13,13 @@ from piper import PiperConfig, PiperVoice
 
 from triton_omni.models.piper import graph
 from triton_omni.models.piper.cutter import Ending, Piece
-from triton_omni.models.piper.english import spell_out
+from triton_omni.models.piper.phonemizer import Phonemizer
 from triton_omni.protocol.errors import SetupError
 
 Floats = NDArray[np.float32]
 
 # Frames on each side that reach a sample, in the widest of Piper's vocoders ("high").
 _CONTEXT = 14
-# The encoder's cost grows with the square of this, and a few digits can be many phonemes.
-_MOST_PHONEMES = 400
 _NOISE_LENGTH = 65537  # a prime, so that reading it in a circle lines up with no tensor's rows
 _THREADS = 2  # faster than 1, even on two cores with a thinker at work on both
 
@@ -34,7 +32,8 @@ class Network:
         model = onnx.load(file)
         self.draws = graph.take_noise_as_input(model)
         self.encoder, self.vocoder = map(_session, graph.split(model))
-        self.phonemizer = PiperVoice(self.encoder, self.config)
+        self.piper = PiperVoice(self.encoder, self.config)
+        self.phonemizer = Phonemizer(self.piper)
 
 
 @dataclass(frozen=True)
@@ -50,35 +49,14 @@ class Voice:
     def frame_samples(self) -> int:
         return self.network.config.hop_length
 
-    def phonemes(self, piece: Piece) -> Iterator[list[str]]:
-        """The piece's phonemes, in runs that the encoder takes at once: nearly always one."""
-        config = self.network.config
-        text = spell_out(piece.text) if config.espeak_voice.startswith("en") else piece.text
-        phonemes: list[str] = []
-        for sentence in self.network.phonemizer.phonemize(text):
-            # The cutter knows where sentences end. espeak also ends one after each initial.
-            if phonemes and phonemes[-1] == ".":
-                phonemes.pop()
-            phonemes += [" "] * bool(phonemes) + [each for each in sentence if each in config.phoneme_id_map]
-        while phonemes and phonemes[-1] == " ":
-            phonemes.pop()
-        if not any(char.isalpha() for phoneme in phonemes for char in phoneme):
-            return
-        # Voices are trained on text that ends in a mark, and clip the last word without one.
-        mark = "." if piece.ending is Ending.SENTENCE else ","
-        if phonemes[-1] not in ".,;:!?" and mark in config.phoneme_id_map:
-            phonemes.append(mark)
-        while len(phonemes) > _MOST_PHONEMES:
-            spaces = (i for i in range(_MOST_PHONEMES - 1, _MOST_PHONEMES // 2, -1) if phonemes[i] == " ")
-            end = next(spaces, _MOST_PHONEMES // 2)
-            yield phonemes[:end]
-            phonemes = phonemes[end:]
-        yield phonemes
+    @property
+    def phonemizer(self) -> Phonemizer:
+        return self.network.phonemizer
 
     def encode(self, phonemes: list[str], speed: float, random: np.random.Generator) -> Floats:
         """Latents: [1, channels, frames]."""
         network, config = self.network, self.network.config
-        ids = network.phonemizer.phonemes_to_ids(phonemes)
+        ids = network.piper.phonemes_to_ids(phonemes)
         scales = [config.noise_scale, config.length_scale / speed, config.noise_w_scale]
         inputs = {
             "input": np.array([ids], np.int64),
@@ -106,7 +84,7 @@ def load_voices(files: Sequence[Path]) -> dict[str, Voice]:
         try:
             network = Network(file)
             voice = voices[file.stem] = Voice(network, network.config.default_speaker_id)
-            for phonemes in voice.phonemes(Piece("This warms the voice up.", Ending.SENTENCE)):
+            for phonemes in voice.phonemizer.runs(Piece("This warms the voice up.", Ending.SENTENCE)):
                 latents = voice.encode(phonemes, 1.0, np.random.default_rng(0))
                 voice.decode(latents, 0, latents.shape[-1])
         except Exception as error:

@@ -1,0 +1,99 @@
+"""Four digits, as a year or as a count, and decades."""
+
+from triton_omni.models.piper.english.dates import MONTH
+from triton_omni.models.piper.english.rules import Found, Rules
+from triton_omni.models.piper.english.units import UNIT
+from triton_omni.models.piper.english.vocabulary import (
+    CURRENCY_SIGN,
+    END,
+    PLURAL,
+    SCALE,
+    SENTENCE_START,
+    START,
+    cardinal,
+    in_pairs,
+)
+
+_ERA = r"B\.?C\.?E?|A\.?D|C\.?E"
+_JOINT = r"(?: ?[-–/] ?| to | and | or )"
+_ALWAYS_YEAR = (
+    rf"{MONTH}\.?(?: \d\d?(?:st|nd|rd|th)?(?: ?[-–] ?\d\d?)?)?,?|since|year|circa|c\.|early|late|mid|"
+    r"(?:spring|summer|fall|autumn|winter|class|end|start)(?: of)?|Q[1-4]|FY|fiscal|©|copyright|AD"
+)
+_OFTEN_YEAR = "in|until|till|during|before|after|by|from|between|the|a|its|his|her|their|our|your|my|for|of"
+_OFTEN_COUNT = (
+    r"sold|bought|counted|scored|costs?|paid|pay|owes?|weighs?|holds?|has|have|had|about|approximately|roughly|"
+    r"seats|numbered|reached|totall?ed|employs|needs?|wants?|ordered|shipped|spent|earned|raised|received|"
+    r"nearly|almost|over|under|only|exactly|than|least|most|up to|another|all|plus|minus|times|equals?|"
+    r"(?:divided|multiplied) by|pages?|line|number|"
+    r"(?:total|sum|count|answer|result|score|population|balance|average|limit|value|rating|root|%|percent)"
+    r"(?: is| was| of|:)"
+)
+_MEASURE = (
+    rf"(?:{UNIT}|{SCALE}|percent|years|months|weeks|days|hours|minutes|seconds|words|pages|steps|votes|points|"
+    r"miles|feet|(?:kilo)?met(?:er|re)s|dollars|euros|pounds|calories|cases|items|units|pieces|times|square|"
+    r"more|fewer|other|different|extra|additional|per|each)"
+)
+# Plurals that a recent year names, as in "our 2024 results".
+_OF_A_YEAR = "results|earnings|elections|midterms|playoffs|finals|taxes|levels|figures|prices|goals|sales"
+
+RULES = Rules()
+
+
+def _is_year(found: Found, number: int) -> bool:
+    last = rf"(?:{_JOINT}\d+)?"  # a range is judged by what follows its end
+    if found.precedes(rf"{last} ?(?:{_ERA})\b") or found.follows(r"\bmid-"):
+        return True
+    if found.follows_word(_ALWAYS_YEAR):
+        return True
+    if found.precedes(rf"{last}(?:[ -]?{_MEASURE}(?!\w)| ?[%°+×*=÷^]|-[a-z]{{3}})| ?[x/] ?\d{{3}}(?!\d)"):
+        return False
+    if found.follows(rf"(?:[=+×*÷^<>#]|\d ?x|{CURRENCY_SIGN}) ?|(?<![\w)])[-−]"):
+        return False
+    first = rf"(?:\d+{_JOINT})?"
+    has_cue = found.follows(rf"\b(?i:{_OFTEN_YEAR}) {first}")
+    if found.follows(rf"\b(?i:{_OFTEN_COUNT}) {first}"):
+        return False
+    if not found.precedes(rf"{last} (?:new )?{PLURAL}"):
+        return 1400 <= number < 2100 or bool(has_cue)
+    if found.follows(rf"{SENTENCE_START}(?:In|By|Until|During|Before|After) "):
+        return True
+    if 1950 < number < 2050 and found.precedes(rf"{last} (?:{_OF_A_YEAR})\b"):
+        return True
+    return bool(has_cue) and 1400 < number < 2050 and number % 50 != 0
+
+
+def _decade(tens: str) -> str:
+    return cardinal(int(tens)).removesuffix("y") + ("s" if tens == "10" else "ies")
+
+
+@RULES.reads(rf"{START}(1\d|20)(\d0)['’]?s\b")
+def _decade_of_century(found: Found) -> str:
+    if found[2] != "00":
+        return f"{found[1]} {_decade(found[2])}"
+    return "two thousands" if found[1] == "20" else f"{found[1]} hundreds"
+
+
+@RULES.reads(rf"['’]?{START}([1-9]0)['’]?s\b")
+def _short_decade(found: Found) -> str | None:
+    """ "Her 30s" are years, and "wait 30s" is seconds."""
+    has_apostrophe = found[0] != f"{found[1]}s"
+    has_cue = found.follows(r"\b(?i:the|his|her|their|my|your|our|early|mid|late|low|high|upper|over)[ -]")
+    is_listed = found.follows(r"0s(?:,| and| or) ")
+    return _decade(found[1]) if has_apostrophe or has_cue or is_listed else None
+
+
+@RULES.reads(rf"{START}(1\d{{3}}|2[01]\d\d)(?:[-–/](\d\d))?{END}(?![-/]\d\d?\b)")
+def _year_or_count(found: Found) -> str | None:
+    """1969, or the season 2023-24. A count gets a comma, or espeak-ng says "nineteen hundred"."""
+    year, last = found[1], found[2]
+    if last:
+        return f"{in_pairs(year)} to {last.replace('0', 'oh ') if last[0] == '0' else last}"
+    if _is_year(found, int(year)):
+        return in_pairs(year)
+    return cardinal(int(year))
+
+
+@RULES.reads(r"\bFY(?=\d\d)(20\d\d)?")
+def _fiscal_year(found: Found) -> str:
+    return f"fiscal year {in_pairs(found[1])}" if found[1] else "fiscal year"
