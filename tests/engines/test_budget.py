@@ -9,12 +9,14 @@ from PIL import Image, ImageFile
 
 from tests import media
 from tests.drawing import file_of
+from tests.engines.diffusion.driving import load
 from tests.engines.test_audio import encode, tone
+from tests.jobs import Driven
 from triton_omni.engines import audio
 from triton_omni.engines.arrays import file_array
 from triton_omni.engines.budget import MediaBudget
 from triton_omni.protocol.errors import RequestError
-from triton_omni.protocol.kinds import InputLimits
+from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Media
 
 FLAC = "audio", encode([tone(16000)], 16000, "flac", "flac")
@@ -22,6 +24,14 @@ MP3 = "audio", encode([tone(16000)], 16000, "mp3", "libmp3lame")
 VIDEO = "video", media.film(media.pictures(5), format="mp4", codec="libx264")
 LONG_SOUND = "video", media.film(media.pictures(2), sound=media.noise(3))
 PNG = "image", file_of(Image.new("RGB", (64, 48)))
+
+
+def picture(*size):
+    return "image", file_of(Image.new("1", size))
+
+
+def silence(seconds):
+    return "audio", encode([np.zeros(seconds * 1000, np.float32)], 1000, "flac", "flac")
 
 
 def named(*files):
@@ -59,12 +69,6 @@ def test_a_request_past_a_limit_is_refused_from_its_headers(files, limits, cause
 
 
 def test_the_defaults_take_a_phones_photos_and_a_long_call_and_no_bombs():
-    def picture(*size):
-        return "image", file_of(Image.new("1", size))
-
-    def silence(seconds):
-        return "audio", encode([np.zeros(seconds * 1000, np.float32)], 1000, "flac", "flac")
-
     MediaBudget(named(*[picture(4032, 3024)] * 64), InputLimits())
     MediaBudget(named(*[silence(100)] * 64), InputLimits())
     for bomb in ([picture(8900, 8900)] * 12, [silence(590)] * 32):
@@ -98,3 +102,41 @@ def test_decoding_stops_once_its_request_has_ended():
     ended = True
     with pytest.raises(CancelledError):
         budget.samples(file, 16000)
+
+
+@pytest.fixture(scope="module")
+def thinker(tiny_omni):
+    limits = InputLimits(max_total_pixels=10**7, max_total_seconds=300)
+    return load("qwen3_omni.thinker", tiny_omni, StageConfig("", max_model_len=512, limits=limits))
+
+
+@pytest.mark.usefixtures("no_decoding")
+@pytest.mark.parametrize(
+    ("files", "status", "cause"),
+    [
+        ([picture(2000, 2000)] * 3, 413, "with image 3"),
+        ([silence(120)] * 3, 413, "with audio 3"),
+        ([picture(1000, 1000)] * 9, 400, "the prompt has at least"),
+        ([silence(25)] * 2, 400, "the prompt has at least"),
+    ],
+    ids=["pixels", "seconds", "context of images", "context of audio"],
+)
+def test_a_thinker_refuses_before_it_decodes(thinker, files, status, cause):
+    [failed] = Driven(thinker, "What is this?", media=tuple(named(*files))).run().sent
+    assert (failed.status, failed.message[: len(cause)]) == (status, cause)
+
+
+@pytest.mark.parametrize("file", [FLAC, MP3, VIDEO, LONG_SOUND, PNG], ids=lambda file: file[0])
+def test_a_header_gives_nearly_all_of_a_files_tokens_and_never_more(thinker, file):
+    senses, [given] = thinker._prompter._senses, named(file)
+    budget = senses.budget([given], lambda: None)
+    least = senses.least_tokens(given, budget)
+    assert least <= len(senses.read(given, "key", budget).ids) <= least + 6
+
+
+def test_a_diffusers_pipeline_refuses_before_it_decodes(tiny_drawers, request):
+    config = StageConfig("", limits=InputLimits(max_total_pixels=4000))
+    stage = load("diffusers.pipeline", tiny_drawers / "diffusers", config)
+    request.getfixturevalue("no_decoding")
+    [failed] = Driven(stage, "A cat.", ["image"], media=tuple(named(PNG, PNG))).run().sent
+    assert (failed.status, failed.message[:12]) == (413, "with image 2")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, groupby, islice
+from typing import Any
 
 import av
 import numpy as np
@@ -32,7 +33,7 @@ def too_long(name: str, max_seconds: float) -> RequestError:
     return RequestError(Status.TOO_LARGE, f"{name} is too long: the limit is {max_seconds:g} seconds")
 
 
-def packet_seconds(packet: av.Packet) -> float:
+def packet_seconds(packet: "av.Packet[Any]") -> float:
     return float((packet.duration or 0) * (packet.time_base or 0))
 
 
@@ -136,7 +137,7 @@ def _frames(file: bytes, container: InputContainer, stream: AudioStream) -> Iter
         raise _Unreadable(f"is not whole (the file is cut off after {seconds:.1f} seconds)")
 
 
-def _decode_packet(packet: av.Packet, stream: AudioStream) -> Iterable[av.AudioFrame]:
+def _decode_packet(packet: "av.Packet[Any]", stream: AudioStream) -> Iterable[av.AudioFrame]:
     if 0 < packet.size <= _AMR_SILENCE_BYTES and stream.name in ("amrnb", "amrwb"):
         silence = av.AudioFrame.from_ndarray(np.zeros((1, stream.rate // 50), np.float32), "fltp", "mono")
         silence.sample_rate = stream.rate

@@ -67,9 +67,7 @@ class Senses:
         frames = int(budget.audio_seconds.get(media, 0) * self._mels.sampling_rate) // self._mels.hop_length
         return tokens + (self._layout.audio_tokens(frames) if frames else 0)
 
-    def read(self, media: Media, key: str, budget: MediaBudget | Callable[[], None]) -> Block:
-        if not isinstance(budget, MediaBudget):
-            budget = self.budget([media], budget)
+    def read(self, media: Media, key: str, budget: MediaBudget) -> Block:
         if media.modality == "video":
             return self._video(budget.film(media), media.name, key)
         if media.modality == "audio":
