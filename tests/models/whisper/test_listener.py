@@ -1,4 +1,10 @@
+import json
+import re
+import shutil
+from concurrent.futures import wait
+from dataclasses import replace
 from itertools import islice
+from threading import Event
 
 import jiwer
 import numpy as np
@@ -6,12 +12,15 @@ import pytest
 
 from tests import media
 from tests.engines.test_audio import encode, tone
+from tests.engines.test_weights import refused, spoil
 from tests.jobs import Driven
 from tests.models.piper.speaking import RATE, resample, speak, transcribe, words
+from tests.models.whisper.espeak import espeak
+from triton_omni.engines import audio
 from triton_omni.engines.stage import Job
 from triton_omni.models.whisper import entry
 from triton_omni.protocol.errors import SetupError
-from triton_omni.protocol.kinds import StageConfig
+from triton_omni.protocol.kinds import InputLimits, StageConfig
 from triton_omni.protocol.messages import Array, Media, Start
 
 QUESTION = "Can you tell me a story about a mountain?"
@@ -24,9 +33,13 @@ def listener():
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("whisper")
-    entry.write_tiny(folder)
+def folder(tmp_path_factory):
+    entry.write_tiny(folder := tmp_path_factory.mktemp("whisper"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tiny(folder):
     return entry.load(StageConfig(str(folder), max_batch_size=2))
 
 
@@ -35,7 +48,7 @@ def question():
     return speak(QUESTION).samples
 
 
-def add(stage, *files, wants=("transcript",), **params):
+def add(stage, *files, wants=("transcript",), decoded=True, **params):
     sent = []
     given = tuple(
         Media("audio", Array("uint8", (len(file),), file), f"audio {n}") for n, file in enumerate(files, 1)
@@ -43,7 +56,10 @@ def add(stage, *files, wants=("transcript",), **params):
     job = Job(Start(str(id(sent)), frozenset(wants), params, 0, 60, media=given), sent.append)
     with job.guard():
         stage.add(job)
-        stage._hearings[job.id].decoding.exception()  # so that the tests know which jobs share a batch
+        hearing = stage._hearings[job.id]
+        while decoded and (pending := hearing.reading or hearing.decoding):
+            wait([pending])  # so that the tests know which jobs share a batch
+            stage._attend(hearing)
     return job, sent
 
 
@@ -92,6 +108,91 @@ def test_a_long_recording_and_a_second_file_are_heard_whole(listener, question):
     assert jiwer.wer(words(f"{text} {QUESTION}"), words(heard)) <= 0.05
 
 
+def joined(*parts):
+    pause = np.zeros(RATE // 4, np.float32)
+    return encode([np.concatenate([each for part in parts for each in (part, pause)])], RATE)
+
+
+def robot(*arguments):
+    return np.frombuffer(espeak(*arguments), np.int16) / np.float32(32768)
+
+
+def test_a_quiet_sentence_after_a_loud_one_is_heard(listener, question):
+    quiet = "My brother was waiting for me."
+    assert words(hear(listener, joined(question, speak(quiet).samples / 50))) == words(f"{QUESTION} {quiet}")
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "word", "order"),
+    [
+        ("es", "Buenos días, me gustaría reservar una mesa para dos personas.", "mesa", 1),
+        ("de", "Guten Morgen, ich möchte einen Tisch für zwei Personen reservieren.", "guten morgen", -1),
+    ],
+    ids=["Spanish first", "German last"],
+)
+def test_each_sentence_is_heard_in_its_own_language(listener, question, language, text, word, order):
+    heard = hear(listener, joined(*[robot(text, language), question][::order]))
+    assert words(QUESTION) in words(heard)
+    assert word in heard.lower()
+
+
+def test_an_ordinary_sentence_takes_one_pass(listener, question, monkeypatch):
+    whisper, passes = listener._recognizer.whisper, []
+    real = whisper.write
+    monkeypatch.setattr(whisper, "write", lambda *given: passes.append(given) or real(*given))
+    breath = np.random.default_rng(0).normal(0, 0.02, RATE).astype(np.float32) * np.hanning(RATE)
+    assert words(hear(listener, joined(breath.astype(np.float32), question))) == words(QUESTION)
+    assert len(passes) == 1
+
+
+def test_a_speaker_who_repeats_is_no_loop(listener):
+    assert words(hear(listener, joined(*[speak("Open the door.").samples] * 7))).count("open the door") == 7
+
+
+def test_a_loop_is_not_passed_on(listener):
+    heard = run(listener, add(listener, joined(robot("zero " * 8 + "one", "en-us", 150))))[0][0].text
+    assert 0 < len(heard.split()) <= 20
+
+
+def test_words_that_whisper_is_sure_of_are_kept_though_it_doubts_that_there_is_speech(
+    listener, question, monkeypatch
+):
+    whisper = listener._recognizer.whisper
+    real = whisper._attempt
+    monkeypatch.setattr(whisper, "_attempt", lambda *given: replace(real(*given), no_speech=0.9))
+    assert words(hear(listener, joined(question))) == words(QUESTION)
+
+
+@pytest.mark.parametrize(("sure", "reason"), [(True, "stop"), (False, "length")])
+def test_a_loop_is_decoded_again_and_only_likely_words_replace_it(tiny, monkeypatch, sure, reason):
+    def extend(ids, cache):
+        """After "x", "a" for ever is a little likelier than the end."""
+        first = cache.length == 0
+        logits, alignment = real(ids, cache)
+        logits[:] = -30 if sure else -1
+        logits[:, x if first else a] = 0
+        logits[:, whisper._end] = -0.01
+        return logits, alignment
+
+    whisper = tiny._recognizer.whisper
+    real, (x, a) = whisper._decoder.extend, whisper._tokenizer.convert_tokens_to_ids(["x", "a"])
+    monkeypatch.setattr(whisper._decoder, "extend", extend)
+    [[transcript, finished]] = run(tiny, add(tiny, next(TONES)))
+    assert finished.reason == reason
+    assert re.fullmatch("xa*" if sure else "xa", transcript.text)
+
+
+def test_a_transcript_that_is_cut_ends_with_length_also_when_it_is_remembered(folder, tmp_path):
+    endless = shutil.copytree(folder, tmp_path / "endless")
+    generation = json.loads((endless / "generation_config.json").read_bytes())
+    generation["suppress_tokens"].append(generation["eos_token_id"])
+    (endless / "generation_config.json").write_text(json.dumps(generation))
+    stage, file = entry.load(StageConfig(str(endless))), next(TONES)
+    for _ in range(2):
+        [[transcript, finished]] = run(stage, add(stage, file))
+        assert transcript.text and finished.reason == "length"
+
+
 @pytest.mark.parametrize("level", [0, 0.01])
 def test_silence_and_hiss_give_no_words(listener, level):
     noise = np.random.default_rng(0).normal(0, level, 3 * RATE).astype(np.float32)
@@ -123,6 +224,64 @@ def test_a_long_recording_holds_up_no_short_one(tiny):
     assert [len(sent[0].text.split()) for sent in run(tiny, long, short)] == [8, 1]
 
 
+def test_a_short_recording_passes_a_batch_that_has_begun(folder):
+    stage = entry.load(StageConfig(str(folder), max_batch_size=16))
+    long = add(stage, media.wav(media.noise(200)))
+    stage.step()
+    short = add(stage, next(TONES))
+    while not short[0].ended:
+        stage.step()
+    assert not long[0].ended
+
+
+def test_a_stream_of_short_recordings_starves_no_long_one(tiny):
+    long, seeds = add(tiny, media.wav(media.noise(12))), iter(range(1000))
+    shorts = []
+    while not long[0].ended:
+        if sum(not job.ended for job, _ in shorts) < 3:
+            shorts.append(add(tiny, media.wav(media.noise(1, next(seeds)))))
+        tiny.step()
+    assert {sent[-1].reason for sent in run(tiny, long, *shorts)} == {"stop"}
+
+
+def test_a_short_file_is_decoded_while_long_ones_take_every_thread(tiny, monkeypatch):
+    def decode(files, *rest):
+        if len(*files.values()) > 10**6:
+            assert go_on.wait(60)
+        return real(files, *rest)
+
+    real, go_on = audio.decode, Event()
+    monkeypatch.setattr(audio, "decode", decode)
+    longs = [add(tiny, media.wav(np.zeros(200 * media.RATE, np.int16)), decoded=False) for _ in range(6)]
+    short = add(tiny, next(TONES), decoded=False)
+    while not short[0].ended:
+        tiny.step()
+    assert not any(job.ended for job, _ in longs)
+    go_on.set()
+    assert {sent[-1].reason for sent in run(tiny, short, *longs)} == {"stop"}
+
+
+@pytest.mark.parametrize("limit", ["max_audio_seconds", "max_total_seconds"])
+def test_new_recordings_past_the_limit_together_are_refused_before_any_is_decoded(folder, limit, monkeypatch):
+    stage = entry.load(StageConfig(str(folder), limits=InputLimits(**{limit: 5})))
+    monkeypatch.delattr(audio, "decode")
+    [[failed]] = run(stage, add(stage, *islice(TONES, 3)))
+    assert (failed.status, failed.message[:12]) == (413, "with audio 3")
+
+
+@pytest.mark.parametrize("fault", ["missing", "fp8", "shape"])
+def test_a_weight_that_cannot_be_read_stops_the_load(folder, tmp_path, fault):
+    spoiled = shutil.copytree(folder, tmp_path / "spoiled")
+    spoil(spoiled, "fc1.weight", fault)
+    with refused("fc1.weight", fault):
+        entry.load(StageConfig(str(spoiled)))
+
+
+def test_a_default_language_that_the_model_lacks_stops_the_load(folder):
+    with pytest.raises(SetupError, match="unknown language 'fr'; known: de, en"):
+        entry.load(StageConfig(str(folder), defaults={"language": "fr"}))
+
+
 def test_a_job_that_leaves_a_batch_harms_no_other(tiny):
     leaves, stays = add(tiny, *islice(TONES, 2)), add(tiny, file := next(TONES))
     for _ in range(5):
@@ -135,7 +294,6 @@ def test_a_job_that_leaves_a_batch_harms_no_other(tiny):
 def test_a_file_that_comes_again_is_not_heard_again(tiny):
     words = hear(tiny, file := next(TONES))
     job, sent = add(tiny, file)
-    tiny.step()
     assert (job.ended, sent[0].text) == (True, words)
     tiny.remove(job)
 
@@ -171,9 +329,9 @@ def test_a_recording_that_raises_in_a_batch_fails_alone(tiny, monkeypatch):
     def encode_all(windows):
         if any(len(each.samples) == 12_345 for each in windows):
             raise RuntimeError("a bad window")
-        return real(windows)
+        return (yield from real(windows))
 
-    real = tiny._recognizer._encode
-    monkeypatch.setattr(tiny._recognizer, "_encode", encode_all)
+    real = tiny._recognizer.whisper.encode
+    monkeypatch.setattr(tiny._recognizer.whisper, "encode", encode_all)
     good, bad = run(tiny, add(tiny, next(TONES)), add(tiny, media.wav(media.noise(1)[:12_345])))
     assert (good[-1].reason, bad[-1].status) == ("stop", 500)

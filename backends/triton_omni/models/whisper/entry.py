@@ -4,7 +4,7 @@ from pathlib import Path
 
 from triton_omni.engines.hub import fetch_checkpoint
 from triton_omni.engines.stage import Stage
-from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.errors import RequestError, SetupError
 from triton_omni.protocol.kinds import StageConfig
 
 
@@ -16,19 +16,24 @@ def fetch(model: str) -> Path:
 
 
 def load(config: StageConfig) -> Stage:
+    from triton_omni.models.whisper.decoding import Whisper
     from triton_omni.models.whisper.listener import Listener
     from triton_omni.models.whisper.recognizer import Recognizer
 
     folder = fetch(config.model)
     try:
-        recognizer = Recognizer(folder, config)
+        recognizer = Recognizer(Whisper(folder, config), config.max_batch_size or 8)
     except (OSError, ValueError, AttributeError) as error:
         raise SetupError(
             f"{config.model} does not load as Whisper ({error}); use a whole checkpoint with its "
             "processor, such as openai/whisper-base"
         ) from error
+    try:
+        recognizer.language(config.defaults.get("language"))
+    except RequestError as error:
+        raise SetupError(f"defaults: for {config.model}, {error.message}") from None
     recognizer.warm_up()
-    return Listener(recognizer, config.max_batch_size or 8, config.limits.max_audio_seconds)
+    return Listener(recognizer, config.limits)
 
 
 def write_tiny(folder: Path) -> None:

@@ -1,152 +1,131 @@
-"""Greedy transcription of a batch of windows, a step at a time.
+"""Transcription of a batch of windows, a step at a time, that notices what Whisper got wrong.
 
-transformers' `generate` cannot be paused between tokens, and runs the encoder twice to detect a language.
+Whisper writes one language in a window, passes over speech that is much quieter than the rest, and can loop.
+A window with a sign of that is cut at a pause, and its two parts are heard alone.
 """
 
-import inspect
-import math
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, WhisperForConditionalGeneration, WhisperProcessor
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from triton_omni.engines.audio import Samples
-from triton_omni.engines.linear import Linear
-from triton_omni.engines.placement import Placement
+from triton_omni.models.whisper.activity import FRAMES_PER_SECOND, seconds_of
+from triton_omni.models.whisper.attempt import NO_SPEECH, Attempt
+from triton_omni.models.whisper.decoding import Whisper, Window
+from triton_omni.models.whisper.languages import language_code
+from triton_omni.models.whisper.model import Steps
 from triton_omni.protocol.errors import invalid
-from triton_omni.protocol.kinds import StageConfig
 from triton_omni.protocol.params import unknown
 
-# Whisper's own estimate that a window holds no speech. Over it, its words are invented.
-_NO_SPEECH = 0.6
-# Whisper can repeat itself without end. No speech is this fast, in any script.
-_TOKENS_PER_SECOND = 24
-# transformers renames this argument within the versions that are supported, and drops the old name in 5.40.
-_ARGUMENTS = inspect.signature(WhisperForConditionalGeneration.forward).parameters
-_CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
+_FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)  # Whisper's own
+_MOST_CUTS = 4  # of one stretch of audio, each within the last
+_MISSED_SECONDS = 0.3  # about a word
+_CLEAR_GAIN = 0.5  # in `Attempt.cost`. Short of that, the whole is kept, since it had more context
+_LIKELY_LANGUAGE = 0.4
 
 
 @dataclass(frozen=True)
-class Window:
-    samples: Samples
-    language: int | None  # a token; detected if None
+class Words:
+    text: str
+    cut: bool = False  # Whisper did not get to the end of the speech
+
+    @classmethod
+    def joined(cls, parts: Sequence["Words"]) -> "Words":
+        return cls(" ".join(part.text for part in parts if part.text), any(part.cut for part in parts))
 
 
 class Recognizer:
-    def __init__(self, folder: Path, config: StageConfig) -> None:
-        self.placement = Placement.choose(config, AutoConfig.from_pretrained(folder).dtype or torch.float32)
-        model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=self.placement.dtype)
-        self._model = model.to(self.placement.device).eval()
-        if self.placement.prepacked:
-            _prepack(model, self.placement)
-        processor = WhisperProcessor.from_pretrained(folder, clean_up_tokenization_spaces=False)
-        self._features, self._tokenizer = processor.feature_extractor, processor.tokenizer
-        self.sample_rate: int = self._features.sampling_rate
-        self.window_samples: int = self._features.n_samples
-
-        generation = model.generation_config
-        self._start, self._end = generation.decoder_start_token_id, self._tokenizer.eos_token_id
-        self._no_speech = generation.no_timestamps_token_id - 1  # its name differs between checkpoints
-        self._task = [generation.no_timestamps_token_id]
-        self._languages: dict[str, int] = {}  # empty for an English-only model
-        if getattr(generation, "is_multilingual", False):
-            self._languages = {name.strip("<|>"): token for name, token in generation.lang_to_id.items()}
-            self._task.insert(0, generation.task_to_id["transcribe"])
-        # Special tokens and timestamps all come after the end token.
-        unwritten = [*(generation.suppress_tokens or ()), *range(self._end + 1, model.config.vocab_size)]
-        self._suppressed = self._tensor(unwritten)
-        self._suppressed_first = self._tensor([*unwritten, *(generation.begin_suppress_tokens or ())])
+    def __init__(self, whisper: Whisper, max_batch_size: int) -> None:
+        self.whisper = whisper
+        self.max_batch_size = max_batch_size
 
     def language(self, name: str | None) -> int | None:
         if name is None:
             return None
-        code = TO_LANGUAGE_CODE.get(name.lower(), name.lower().partition("-")[0])
-        if code not in (self._languages or ["en"]):
-            raise invalid(unknown("language", name, self._languages or ["en"]))
-        return self._languages.get(code)
+        known = self.whisper.languages or ["en"]
+        code = language_code(name)
+        if code not in known:
+            raise invalid(unknown("language", name, known))
+        return self.whisper.languages.get(code)
 
     def warm_up(self) -> None:
-        for _ in self.transcribe([Window(np.zeros(self.sample_rate, np.float32), None)]):
+        for _ in self.transcribe([Window(np.zeros(self.whisper.sample_rate, np.float32), None)]):
             pass
 
     @torch.inference_mode()
-    def transcribe(self, windows: Sequence[Window]) -> Generator[None, None, list[str]]:
-        """Yields after each short piece of work, and returns each window's text."""
-        # A CPU gains nothing from a batch in the encoder, and would make one long step of it.
-        group = 1 if self.placement.device.type == "cpu" else len(windows)
-        encoded = []
-        for first in range(0, len(windows), group):
-            encoded.append(self._encode(windows[first : first + group]))
-            yield
-        states = torch.cat(encoded)  # [windows, positions, hidden]
-        cache = None
+    def transcribe(self, windows: Sequence[Window]) -> Steps[list[Words]]:
+        heard = yield from self._hear(windows, _MOST_CUTS)
+        return [Words.joined([self._words(attempt) for attempt in attempts]) for attempts in heard]
 
-        def forward(ids: Tensor) -> Tensor:
-            nonlocal cache
-            output = self._model(
-                encoder_outputs=(states,), decoder_input_ids=ids, use_cache=True, **{_CACHE: cache}
-            )
-            cache = output[_CACHE]
-            return output.logits[:, -1].float()
+    def _hear(self, windows: Sequence[Window], cuts_left: int) -> Steps[list[list[Attempt]]]:
+        """For each window, the attempts that cover it, in order."""
+        wholes: list[Attempt] = []
+        for first in range(0, len(windows), self.max_batch_size):
+            wholes += yield from self._attempt(windows[first : first + self.max_batch_size], cuts_left > 0)
+        heard = [[whole] for whole in wholes]
+        cuts = {row: cut for row, cut in enumerate(map(_cut_for, wholes)) if cut and cuts_left}
+        if not cuts:
+            return heard
+        halves = [half for row, cut in cuts.items() for half in self._halves(windows[row], cut)]
+        parts = yield from self._hear(halves, cuts_left - 1)
+        for row, left, right in zip(cuts, parts[::2], parts[1::2], strict=True):
+            if _are_better(left + right, wholes[row]):
+                heard[row] = left + right
+        return heard
 
-        logits = forward(self._tensor([[self._start]] * len(windows)))  # [windows, vocabulary]
-        no_speech = logits.softmax(-1)[:, self._no_speech].tolist()
-        ids = self._tensor([self._prompt(window, row) for window, row in zip(windows, logits, strict=True)])
-        room = self._model.config.max_target_positions - 1 - ids.shape[1]
-        limits = {
-            row: min(room, math.ceil(_TOKENS_PER_SECOND * (1 + len(window.samples) / self.sample_rate)))
-            for row, window in enumerate(windows)
-            if no_speech[row] < _NO_SPEECH
-        }
-        tokens: list[list[int]] = [[] for _ in windows]
-        suppressed = self._suppressed_first
-        while limits:
-            yield
-            ids = forward(ids).index_fill(1, suppressed, -math.inf).argmax(-1, keepdim=True)
-            suppressed = self._suppressed
-            chosen = ids[:, 0].tolist()
-            for row in list(limits):
-                tokens[row].append(chosen[row])
-                if chosen[row] == self._end or len(tokens[row]) >= limits[row]:
-                    del limits[row]
-        return [self._tokenizer.decode(row, skip_special_tokens=True).strip() for row in tokens]
+    def _attempt(self, windows: Sequence[Window], may_cut: bool) -> Steps[list[Attempt]]:
+        """Greedy decoding. A failure that no cut can mend is decoded again, ever more at random."""
+        cache = yield from self.whisper.encode(windows)
+        attempts = yield from self.whisper.begin(windows, cache)
+        rows = [
+            row
+            for row, each in enumerate(attempts)
+            if each.no_speech < NO_SPEECH or each.activity.voiced.any()
+        ]
+        yield from self.whisper.write(attempts, cache, rows)
+        rows = [row for row in rows if attempts[row].failed and not (may_cut and _cut_for(attempts[row]))]
+        for temperature in _FALLBACK_TEMPERATURES:
+            if not rows:
+                break
+            retries = [each.again(temperature) for each in attempts]
+            yield from self.whisper.write(retries, cache, rows)
+            for row in rows:
+                if not retries[row].failed:
+                    attempts[row] = retries[row]
+            rows = [row for row in rows if attempts[row].failed]
+        return attempts
 
-    def _encode(self, windows: Sequence[Window]) -> Tensor:
-        features = self._features(
-            [window.samples for window in windows],
-            sampling_rate=self.sample_rate,
-            return_tensors="pt",
-            device=str(self.placement.device),
-        ).input_features  # [windows, mel bins, frames]
-        return self._model.get_encoder()(self.placement.put(features)).last_hidden_state
+    def _halves(self, window: Window, frame: int) -> list[Window]:
+        halves = np.split(window.samples, [frame * self.whisper.sample_rate // FRAMES_PER_SECOND])
+        return [replace(window, samples=half) for half in halves]
 
-    def _prompt(self, window: Window, logits: Tensor) -> list[int]:
-        """What follows the start token, whose logits rank the languages."""
-        if not self._languages:
-            return self._task
-        tokens = list(self._languages.values())
-        return [window.language or tokens[int(logits[tokens].argmax())], *self._task]
-
-    def _tensor(self, ids: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor(ids, dtype=torch.long, device=self.placement.device)
+    def _words(self, attempt: Attempt) -> Words:
+        if attempt.invented:
+            return Words("")
+        if attempt.failed:
+            return Words(self.whisper.text(attempt.without_repeats()), cut=True)
+        return Words(attempt.text)
 
 
-class _Prepacked(nn.Module):
-    def __init__(self, layer: nn.Linear, placement: Placement) -> None:
-        super().__init__()
-        self._linear = Linear(layer.weight, layer.bias, placement)
+def _cut_for(attempt: Attempt) -> int | None:
+    """The frame at which to cut a window, if there is cause to and it has a pause."""
+    if attempt.failed or attempt.invented:
+        return attempt.activity.best_cut()
+    if seconds_of(attempt.missed) >= _MISSED_SECONDS:
+        return attempt.activity.best_cut(attempt.missed)
+    if attempt.foreign or attempt.uneven:
+        return attempt.activity.best_cut()
+    return None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x)
 
-
-def _prepack(model: nn.Module, placement: Placement) -> None:
-    """On a CPU, most of Whisper's time is in its linear layers."""
-    for name, layer in list(model.requires_grad_(False).named_modules()):
-        if isinstance(layer, nn.Linear):
-            model.set_submodule(name, _Prepacked(layer, placement))
+def _are_better(parts: list[Attempt], whole: Attempt) -> bool:
+    languages = {
+        part.language
+        for part in parts
+        if part.language_probability > _LIKELY_LANGUAGE and part.activity.utterances() and not part.invented
+    }
+    # Whisper can translate a sentence into the window's language so fluently that the cost does not show it.
+    if whole.failed or len(languages) > 1:
+        return True
+    return sum(part.cost for part in parts) < whole.cost - _CLEAR_GAIN

@@ -48,6 +48,10 @@ def write_whisper(folder: Path) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = WhisperForConditionalGeneration(config)
+        # The last positions point at the end token, so that a transcript ends by itself.
+        decoder = model.model.decoder.requires_grad_(False)
+        decoder.embed_tokens.weight[end].normal_(0, config.init_std)
+        decoder.embed_positions.weight[12:] = 100 * decoder.embed_tokens.weight[end]
     model.generation_config = GenerationConfig(
         is_multilingual=True,
         lang_to_id={name: vocabulary[name] for name in ("<|en|>", "<|de|>")},

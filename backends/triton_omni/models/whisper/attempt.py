@@ -1,0 +1,112 @@
+"""One decoding of a window, and the signs that it went wrong."""
+
+import math
+import statistics
+import zlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from triton_omni.models.whisper.activity import Activity, Frames, seconds_of
+
+# These three are the thresholds of Whisper's own decoding.
+NO_SPEECH = 0.6
+_LOW_LOG_PROBABILITY = -1.0
+_COMPRESSION_RATIO = 2.4
+
+_FRAMES_BEFORE, _FRAMES_AFTER = 12, 35  # of the frame that a token attends to, which it accounts for
+_FRAMES_IN_A_MOMENT = 4  # about the shortest sound of speech
+_MOST_DOUBT, _MISSED_DOUBT = 2.0, 3.0  # as the negative log-probability of a token
+_UNEVEN = 0.6  # between the mean log-probabilities of two utterances
+
+
+@dataclass
+class Attempt:
+    activity: Activity
+    no_speech: float  # Whisper's own estimate
+    language: int | None  # a token; None for an English-only model
+    language_probability: float
+    max_tokens: int
+    foreign: bool = False  # an utterance sounds like another language
+    temperature: float = 0
+    tokens: list[int] = field(default_factory=list)  # without the end token
+    log_probabilities: list[float] = field(default_factory=list)  # with the end token's
+    frames: dict[int, int] = field(
+        default_factory=dict
+    )  # that each token attends to, by index; no punctuation
+    text: str = ""
+    ended: bool = False  # by the end token
+
+    @property
+    def loops(self) -> bool:
+        """The text repeats itself, and not in step with the audio, as a speaker who repeats would."""
+        text = self.text.encode()
+        if len(text) <= _COMPRESSION_RATIO * len(zlib.compress(text)):
+            return False
+        moments = {frame // _FRAMES_IN_A_MOMENT for frame in self.frames.values() if frame < len(self._heard)}
+        return len(moments) <= len(self.frames) / 2
+
+    @property
+    def astray(self) -> bool:
+        """More tokens would not help: it loops, or chance has led it to unlikely words."""
+        return self.loops or (self.temperature > 0 and self._log_probability < _LOW_LOG_PROBABILITY)
+
+    @property
+    def failed(self) -> bool:
+        return not self.ended or self.astray
+
+    @property
+    def invented(self) -> bool:
+        """Whisper doubts that there is speech, and these words do not show otherwise."""
+        if self.no_speech < NO_SPEECH:
+            return False
+        return self._log_probability < _LOW_LOG_PROBABILITY or not self._heard.any()
+
+    @property
+    def uneven(self) -> bool:
+        """One utterance is far less sure than another, as when it is spelled out in the wrong language."""
+        means = []
+        for utterance in self.activity.utterances():
+            own = [index for index, frame in self.frames.items() if utterance.start <= frame < utterance.stop]
+            if own:
+                means.append(statistics.fmean(self.log_probabilities[index] for index in own))
+        return bool(means) and max(means) - min(means) > _UNEVEN
+
+    @property
+    def missed(self) -> Frames:
+        """The voiced frames that no token attends to."""
+        return self.activity.voiced & ~self._heard
+
+    @property
+    def cost(self) -> float:
+        """Doubt times seconds of voice. That of a window compares with the sum of its parts'."""
+        if self.failed or self.invented:
+            return _MISSED_DOUBT * seconds_of(self.activity.voiced)
+        doubt = -self._log_probability - math.log(self.language_probability) / 4
+        return min(doubt, _MOST_DOUBT) * seconds_of(self._heard) + _MISSED_DOUBT * seconds_of(self.missed)
+
+    def again(self, temperature: float) -> "Attempt":
+        """A new attempt at the same window, in the same language."""
+        return replace(self, temperature=temperature, tokens=[], log_probabilities=[], frames={})
+
+    def without_repeats(self) -> list[int]:
+        """The tokens up to the second round of the loop that they end in."""
+        kept = len(self.tokens)
+        for period in range(1, len(self.tokens) // 2 + 1):
+            end = len(self.tokens)
+            while end > period and self.tokens[end - 1] == self.tokens[end - 1 - period]:
+                end -= 1
+            if len(self.tokens) - end >= period:
+                kept = min(kept, end)
+        return self.tokens[:kept]
+
+    @property
+    def _log_probability(self) -> float:
+        return statistics.fmean(self.log_probabilities or [-math.inf])
+
+    @property
+    def _heard(self) -> Frames:
+        near = np.zeros_like(self.activity.voiced)
+        for frame in self.frames.values():
+            near[max(0, frame - _FRAMES_BEFORE) : frame + _FRAMES_AFTER] = True
+        return near & self.activity.voiced
