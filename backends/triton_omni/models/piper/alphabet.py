@@ -85,7 +85,7 @@ class Alphabet:
             return char
         if char in _PUNCTUATION:
             return f"{anyascii(char)} "
-        return anyascii(char) if unicodedata.category(char) in ("Mn", "Lm") else char
+        return anyascii(char).strip("`") if unicodedata.category(char) in ("Mn", "Lm") else char
 
 
 def scripts_in(text: str) -> set[str]:

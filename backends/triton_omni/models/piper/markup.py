@@ -36,6 +36,7 @@ _RULES = [
         (r"\]\((?:[^()]|\([^()]*\))*\)?", ""),  # a link's target
         (r"^!\[|\[\^\w+\]", " "),  # a picture's mark, a footnote
         (r"https?://(?:www\.)?([\w.:-]*\w(?:/[\w.~%+@-]*\w)*)/?(?:[?#]\S*[\w/=])?", r"\1"),
+        (r"<\|(\w+)\|>|<([\d#])>", r" \1\2 "),  # a model's special token, a telephone's key
         # The brackets around a name, twice for List<List<int>>.
         *[(r"<(/?[^\W\d][^<>]*?)/?>(?!\d)", r" \1 ")] * 2,
         (r"^[:;]-?[()DP]$|^(?!===$)[-=:|]{3,}$", ""),  # a smiley, a rule
@@ -53,7 +54,7 @@ _RULES = [
         (r"(?<![\w)])\*(?=[^.\s]|\.\.)|(?<=\S)\*(?![\w(])", ""),
         # Without brackets, `[[ ]]` cannot reach Piper, which would take it for phonemes.
         (r"[\[\]{}_]", " "),
-        (r"(?<=\d)(?:—|--)(?=\d)", "–"),
+        (r"(?:(?<=\d)(?:—|--)|^—)(?=\d)", "–"),
         (r"(?<!^)--|^--(?![a-z])|—|(?<!\|)\|(?!\|)", ", "),
         (r"(?!(?<=\d)\.\.\d)\.{2,}|…", ", "),
     ]

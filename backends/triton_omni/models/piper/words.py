@@ -13,7 +13,7 @@ _WORD = re.compile(
 )
 _LIST_NUMBER = re.compile(r"(\d{1,3})[.)]")
 _FENCE = ("```", "~~~")
-_BEFORE_TAG_NAME = ("a", "an", "the", "with", "use", "of")
+_BEFORE_TAG_NAME = ("a", "an", "the", "with", "use", "of", "press", "hit", "type", "write")  # "the <br> tag"
 _KEYS = re.compile(r"(?i:dial|press|call) \*[\d#*]+[.,]?")  # of a telephone, and no emphasis
 _BARE_TAG = re.compile(r"</?\w+/?>[,.]?")
 
@@ -87,9 +87,7 @@ class Words:
     def _plain(self, written: str) -> str:
         if _KEYS.fullmatch(f"{self._previous} {written}"):
             return written
-        is_named = self._previous.lower() in _BEFORE_TAG_NAME and _BARE_TAG.fullmatch(
-            written
-        )  # "the <br> tag"
+        is_named = self._previous.lower() in _BEFORE_TAG_NAME and _BARE_TAG.fullmatch(written)
         quotes_tags = self._is_code(written) or bool(is_named and not self._starts_line)
         if self._starts_line and written.startswith(_FENCE):
             self._in_block = not self._in_block

@@ -170,9 +170,9 @@ def _is_street(found: Found) -> bool:
     on_street = found.follows(rf"\b(?:on|onto|along|down) (?!{MONTH})(?:[A-Z][a-z]+ ){{1,2}}")
     if found.follows_word("Port|Rue|Mount|Fort|Hospital|Clinic"):
         return False
-    if on_street or found.follows(_HOUSE):
+    if on_street or found.follows(rf"{_HOUSE}|\b(?:Main|Wall|High) "):
         return True
-    after_verb = found.follows(rf"{SENTENCE_START}(?!Main|Wall)\w+ ")  # "Tour St. Olave's"
+    after_verb = found.follows(rf"{SENTENCE_START}\w+ ")  # "Tour St. Olave's"
     return found[1] == "St" and not after_verb and not found.precedes(rf" (?:{_SAINTS})s?\b")
 
 

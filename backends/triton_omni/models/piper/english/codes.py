@@ -8,7 +8,8 @@ from triton_omni.models.piper.english.units import UNIT
 from triton_omni.models.piper.english.vocabulary import END, PLURAL, SCALE, START, characters, in_pairs
 
 _CALL = (
-    "call(?:s|ed|ing)?|dial(?:s|l?ed|l?ing)?|(?:tele)?phon(?:e|ed|ing)|ring|rang|text|fax|tel|mobile|hotline"
+    "call(?:s|ed|ing)?|dial(?:s|l?ed|l?ing)?|(?:tele)?phon(?:e|ed|ing)|ring|rang|text|fax|tel|mobile|"
+    "(?:hot|help|land|office|support|direct) ?line|(?:reach|contact) (?:us|me|him|her|them)"
 )
 _CODE = (
     "(?:pass|post|zip|bar)?codes?|pin|otp|password|zip|extension|ext|id|cv[vc]|isbn|ssn|iban|sku|combination|"
@@ -70,11 +71,11 @@ def _international(found: Found) -> str | None:
     rf"{START}(?:(?:1[ -]?)?\(\d{{2,5}}\)[ -]?\d{{3,4}}[ .-]?\d{{3,4}}"
     rf"|(?:1[ -])?\d{{3}}[ -]\d{{3}}[ -]\d{{4}}"
     rf"|\d{{4}}(?: \d{{4}}){{3}}|0\d{{1,4}}(?: \d{{2,8}}){{1,4}}|1-8\d\d(?=-[A-Z])"
-    rf"|1[38]00 \d{{3}} \d{{3}}|0\d{{2,4}}/\d{{5,9}}){END}"
+    rf"|1[38]00 \d{{3}} \d{{3}}|0\d{{2,4}}/\d{{5,9}}|[1-9]\d\d 0\d{{3}}){END}"
 )
 def _telephone_or_card(found: Found) -> str | None:
     """Shapes that need no word before them: (555) 010-4477, 020 7946 0958."""
-    return _in_groups(found[0]) if len(found[0]) >= 9 or "-" in found[0] else None
+    return _in_groups(found[0]) if len(found[0]) >= 8 or "-" in found[0] else None
 
 
 @RULES.reads(rf"{START}\d{{1,12}}(?:[-–]\d{{1,12}}){{1,7}}{END}")

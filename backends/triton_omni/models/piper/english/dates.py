@@ -3,15 +3,15 @@
 from triton_omni.models.piper.english.rules import Found, Rules
 from triton_omni.models.piper.english.vocabulary import END, PLURAL, START, in_pairs, ordinal
 
-_MONTHS = [
+MONTHS = [
     *["January", "February", "March", "April", "May", "June"],
     *["July", "August", "September", "October", "November", "December"],
 ]
 _WEEKDAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
-_NAMES = {name[:3]: name for name in _MONTHS + _WEEKDAYS}
+_NAMES = {name[:3]: name for name in MONTHS + _WEEKDAYS}
 SHORT_MONTH = "Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec"
 SHORT_WEEKDAY = "Mon|Tues?|Wed|Thu(?:rs?)?|Fri|Sat|Sun"
-MONTH = rf"(?:{'|'.join(_MONTHS)}|{SHORT_MONTH})\b"
+MONTH = rf"(?:{'|'.join(MONTHS)}|{SHORT_MONTH})\b"
 WEEKDAY = rf"(?:{'|'.join(_WEEKDAYS)}|{SHORT_WEEKDAY})\b"
 _DAY = r"(?:[12]\d|3[01]|0?[1-9])"
 _TH = "(?:st|nd|rd|th)?"
@@ -24,9 +24,9 @@ RULES = Rules()
 def _date(found: Found, year: str, month: int, day: int) -> str | None:
     if not (1 <= month <= 12 and 1 <= day <= 31):
         return None
-    said = f"{_MONTHS[month - 1]} {ordinal(day)}"
+    said = f"{MONTHS[month - 1]} {ordinal(day)}"
     if found.day_first:
-        said = f"{_the(found)}{ordinal(day)} of {_MONTHS[month - 1]}"
+        said = f"{_the(found)}{ordinal(day)} of {MONTHS[month - 1]}"
     if len(year) == 4:
         return f"{said}, {in_pairs(year)}"
     if year.startswith("0"):
@@ -69,7 +69,7 @@ def _month_and_year(found: Found) -> str | None:
     is_expiry = found.follows(r"(?i:\bexp(?:ir\w+|\.)?|valid thru)(?: date)?(?: is| on| in|:)? ")
     if not is_expiry and (len(found[2]) == 2 or found[2].endswith("000") or found[2] in ("1024", "2048")):
         return None
-    return f"{_MONTHS[int(found[1]) - 1]} {in_pairs(found[2].rjust(3, '0').rjust(4, '2'))}"
+    return f"{MONTHS[int(found[1]) - 1]} {in_pairs(found[2].rjust(3, '0').rjust(4, '2'))}"
 
 
 @RULES.reads(rf"{START}(?<!/)(\d\d?)/(\d\d?){END}(?!/)")
@@ -88,7 +88,7 @@ def _without_year(found: Found) -> str | None:
 def _joined(found: Found) -> str | None:
     """09-Mar-2025."""
     month = _NAMES[found[3][:3].title()]
-    return _date(found, found[4], _MONTHS.index(month) + 1, int(found[1]))
+    return _date(found, found[4], MONTHS.index(month) + 1, int(found[1]))
 
 
 @RULES.reads(rf"{START}({_DAY}){_TH}(?: ?[-–] ?({_DAY}){_TH})? (?:of )?(?=({MONTH}))")

@@ -62,7 +62,8 @@ _EUROPEAN = r"\d{1,3}(?:\.\d{3}){0,4},\d\d(?!,?\d)"  # 1.234,56
 _INDIAN = r"\d\d?(?:,\d\d){1,4},\d{3}"  # 1,00,000
 _SWISS = r"\d{1,3}(?:'\d{3}){1,4}(?:\.\d\d)?"  # 1'234.56
 _AMOUNT = rf"(?:{_EUROPEAN}|{_INDIAN}|{_SWISS}|{NUMBER}|\.\d{{1,9}})(?!\d)"
-_MAGNITUDE = rf"(?i:[ -]?(?:{SCALE}|lakh|crore)| ?(?:{any_of(*MAGNITUDES)})(?!-[a-z]))\b"
+_SHORT = any_of(*MAGNITUDES)
+_MAGNITUDE = rf"(?i:[ -]?(?:{SCALE}|lakh|crore)|{_SHORT}| (?:{_SHORT})(?!-[a-z]))\b"  # not "$5 t-shirt"
 _SIGN = "[-–−]"
 
 RULES = Rules()

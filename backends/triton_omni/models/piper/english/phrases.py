@@ -17,7 +17,7 @@ _NAME = re.compile(rf"{MONARCH}|(?=[A-Z])(?i:{LABEL})s?")
 # The same, but only after a number: its unit, the words of an address, "is your code".
 _AFTER_NUMBER = re.compile(
     rf"\d\S* (?:{UNIT}|{'|'.join(MAGNITUDES)}|sq|cu|fl|new)$|\d\w?(?: [A-Z]\w*\.?){{1,3}}(?<!\.)$"
-    r"|\d{4} is your(?: [\w-]+){0,3}$"
+    r"|\d{4} is your(?: [\w-]+){0,3}$|\b\d{4} (?:an? )?[a-z]+$"
 )
 _MEASURE = re.compile(rf"\d (?=\w\w)(?:{UNIT})$")
 _FACTORIAL = re.compile(r"[ (](?:\d\d?|[nk])!$")

@@ -77,12 +77,14 @@ _OTHERS = {
     "degree Fahrenheit": "°F °_F ºF",
     "newton meter": "Nm N·m",
     "milliequivalent": "mEq",
+    "unit": "U",
     "international unit": "IU",
     "millimeter of mercury": "mmHg mm_Hg",
     "atmosphere": "atm",
     "mile per hour": "mph MPH",
     "kilometer per hour": "kph kmh",
     "mile per gallon": "mpg",
+    "revolution": "rev",
     "revolution per minute": "rpm RPM",
     "beat per minute": "bpm",
     "frame per second": "fps",
@@ -112,6 +114,7 @@ _DOUBTFUL = {
     "N": r" (?:of|force|to|on)\b",
     "d": r" (?:\d+h|ago)\b",
     "K": r"(?<= K)",
+    "U": "/",
 }
 UNIT = any_of(*(_UNITS.keys() - _DOUBTFUL.keys()))
 # These are often written with a dot, which then may or may not end the sentence.
@@ -119,6 +122,8 @@ DOTTED_UNIT = "ft|yds?|mi|lbs?|oz|fl|gal|qt|tsp|[Tt]bsp|secs?|mins?|hrs?|wks?|mo
 
 _TERM = rf"(?:(sq|cu)\.? ?)?({any_of(*_UNITS)})(?:\^?([²³]|(?<=[mt^])[23]))?(?![^\W\d]|['’][a-z]|&)"
 _AMOUNT = rf"(?:[\d¼-¾⅐-⅞]|\b(?:{SCALE}|one|two|three|four|five|ten)(?= )|\d[kKM](?= ))[ -]?"
+_DETERMINER = "an?|the|this|my|your|his|her|its|our|their|each|every|two|three|four"
+_NO_NOUN = rf"{FUNCTION_WORDS}|[a-z]{{3,}}(?<!e)ed|took|went|left|remaining|per|you|it"
 _PERIOD = "second|minute|hour|day|night|week|month|year|annum|person|head|user|seat|share|unit|dose|serving"
 
 RULES = Rules()
@@ -138,11 +143,11 @@ def _name(found: Found, is_plural: bool) -> str:
 
 
 def _is_one(found: Found) -> bool:
-    """Whether the unit has no plural: "1 km", "1/2 tsp", "a 5 kg bag", "5-km"."""
-    return bool(
-        found.follows(r"(?<![\d.,/-])1 ?|(?<!\d)(?<!\d )(?:\d/\d|[¼-¾⅐-⅞]) ?|\d-|\bone ")
-        or (found.follows(r"\b[Aa]n? [\d.,]+ ?") and not found.precedes(rf"[.,;]|$| (?:{FUNCTION_WORDS})\b"))
-    )
+    """Whether the unit has no plural: "1 km", "1/2 tsp", "5-km", "the 100m race"."""
+    if found.follows(r"(?<![\d.,/-])1 ?|(?<!\d)(?<!\d )(?:\d/\d|[¼-¾⅐-⅞]) ?|\d-|\bone "):
+        return True
+    describes_noun = not found.precedes(rf"[.,;:!?)]|$| (?:{_NO_NOUN})\b")
+    return describes_noun and bool(found.follows(rf"\b(?i:{_DETERMINER}) [\d.,x]+ ?"))
 
 
 @RULES.reads(r"(?<=\d)° ?(?:(\d\d?)['′] ?(?:([\d.]{1,6})[\"″] ?)?)?([NSEW])\b")
@@ -219,7 +224,7 @@ def _per(found: Found) -> str | None:
         return None  # a path
     if found.precedes(rf" ?(?:{_PERIOD}|sec|min|hr)\b(?!/\w+\.)"):
         return "per"
-    before_unit = found.precedes(rf" ?(?:[\d.,]+ ?)?(?:sq\.? ?)?(?:{UNIT})[²³23]?\b")
+    before_unit = found.precedes(rf" ?(?:[\d.,]+ ?)?(?:sq\.? ?)?(?:{UNIT}|in[²³])[²³23]?\b")
     if before_unit and _is_rate(found, "") and not found.follows(r"\d"):
         return "per"
     if found.follows(rf"\d {PLURAL}") and found.precedes(r"10[0,]+\b"):
