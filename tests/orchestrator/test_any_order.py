@@ -4,17 +4,28 @@ import gc
 import random
 import weakref
 from collections import Counter
+from types import SimpleNamespace
+
+import pytest
 
 from tests.orchestrator.world import World, numbers
 
 
-def play(seed, seen):
-    chance, world = random.Random(seed), World(replicas=2, max_requests=8)
+def negate(piece, event):
+    """A handler of text, which shows in the audio too."""
+    return piece and f"{-int(piece)} "
+
+
+def play(seed, seen, handled):
+    chance = random.Random(seed)
+    world = World(replicas=2, max_requests=8, handlers={"text": f"{__name__}:negate"} if handled else None)
+    handling = []  # what the handlers' threads would run
+    world.router._handlers.pool = SimpleNamespace(submit=handling.append)
     replicas, asked, aborts, flights = list(world.replicas.values()), [], [], []
     for _ in range(400):
         replica, client = chance.choice(replicas), chance.choice(asked)[0] if asked else None
         moves = {"receive": 30, "step": 30, "deliver": 40, "ask": 3, "feed": 3, "revive": 5}
-        moves |= {"abort": 1, "leave": 0.5, "raise": 0.5, "kill": 1}
+        moves |= {"abort": 1, "leave": 0.5, "raise": 0.5, "kill": 1, "handle": 10 * handled}
         match chance.choices(list(moves), list(moves.values()))[0]:
             case "receive":
                 replica.receive()
@@ -22,6 +33,9 @@ def play(seed, seen):
                 replica.step(chance.randrange(8), resend=chance.choice([0, 0, 1, 9]))
             case "deliver":
                 replica.deliver()
+            case "handle" if handling:
+                handling.pop(chance.randrange(len(handling)))()
+                world.router.tick()
             case "ask":
                 keys = {
                     "tokens": chance.randint(1, 5),
@@ -55,11 +69,16 @@ def play(seed, seen):
     for client, _ in asked:
         world.control("streaming_update", request_id=client.id or "", final=True)
     world.run()
+    while handling:
+        handling.pop()()
+        world.run()
 
     for client, keys in asked:
         assert client.ends == client.got[-1:] != []
         for index in range(keys["n"]):
             expected, dones = numbers(keys["seed"] + index, keys["tokens"]), client.responses("done", index)
+            if handled:
+                expected = [-number for number in expected]
             assert len(dones) == 1 or (client.error and not dones)
             reason = dones[0].event["finish_reason"] if dones else client.error.status
             seen[reason] += 1
@@ -72,16 +91,17 @@ def play(seed, seen):
                 assert values == (whole if reason == "stop" else whole[: len(values)])
     starts = Counter((each.stage, start.job) for each in replicas for start in each.started)
     seen["moved"] += sum(count == 2 for count in starts.values())
-    assert max(starts.values(), default=0) <= 2
+    assert max(starts.values(), default=0) <= (4 if handled else 2)  # each pass moves once at most
     assert all(len(abort.got) == 1 for abort in aborts)
     assert not any(each.jobs or each.work for each in replicas)
     assert not any(world.router.replicas.placed.values())
     return world, flights
 
 
-def test_every_request_ends_exactly_once_with_its_output_in_order_and_its_state_freed():
+@pytest.mark.parametrize("handled", [False, True])
+def test_every_request_ends_exactly_once_with_its_output_in_order_and_its_state_freed(handled):
     seen = Counter()
-    played = [play(seed, seen) for seed in range(300)]
+    played = [play(seed, seen, handled) for seed in range(300)]
     gc.collect()
     assert not any(flight() for _, flights in played for flight in flights)
     assert all(seen[outcome] > 20 for outcome in ("stop", "abort", "moved", 429, 500, 503)), seen
