@@ -3,8 +3,9 @@ import re
 import shutil
 from concurrent.futures import wait
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from threading import Event
+from types import SimpleNamespace
 
 import jiwer
 import numpy as np
@@ -46,6 +47,14 @@ def tiny(folder):
 @pytest.fixture(scope="module")
 def question():
     return speak(QUESTION).samples
+
+
+@pytest.fixture(autouse=True)
+def steps_of_equal_time(monkeypatch):
+    """So that the order of work does not depend on how busy the machine is."""
+    monkeypatch.setattr(
+        "triton_omni.models.whisper.listener.time", SimpleNamespace(monotonic=count().__next__)
+    )
 
 
 def add(stage, *files, wants=("transcript",), decoded=True, **params):
