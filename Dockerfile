@@ -45,9 +45,9 @@ WORKDIR /cache
 USER 1000:1000
 
 EXPOSE 8000 8001 8002 9000
-# It names no model: this Triton asks each one that it has loaded. The first start downloads the weights.
+# Triton's own /v2/health/ready leaves out a model that is not loaded. The first start downloads the weights.
 HEALTHCHECK --start-period=1h --interval=15s --timeout=10s \
-    CMD ["curl", "--fail", "--silent", "--noproxy", "*", "http://127.0.0.1:8000/v2/health/ready"]
+    CMD ["triton-omni", "health"]
 
 ENTRYPOINT ["triton-omni"]
 CMD ["serve", "--host", "0.0.0.0", "--log", "-"]

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from tests.servers import ROOT
 from triton_omni.cli import serve
+from triton_omni.cli.main import main
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -34,14 +35,22 @@ def test_hadolint_finds_nothing():
     assert (linted.returncode, linted.stdout) == (0, "")
 
 
-def test_the_command_serves_every_address_on_the_ports_that_are_exposed_and_checked():
+def test_the_command_serves_every_address_on_the_ports_that_are_exposed():
     command, *arguments = json.loads(re.search(r"^CMD (.*)", DOCKERFILE, re.MULTILINE)[1])
     serve.add_arguments(parser := argparse.ArgumentParser())
     args = parser.parse_args(arguments)
     assert (command, args.host, args.log) == ("serve", "0.0.0.0", "-")
     exposed = re.search(r"^EXPOSE (.*)", DOCKERFILE, re.MULTILINE)[1].split()
     assert set(map(int, exposed)) == {value for key, value in vars(args).items() if key.endswith("_port")}
-    assert f":{args.http_port}/v2/health/ready" in DOCKERFILE
+
+
+def test_the_health_check_fails_while_no_server_runs(tmp_path, monkeypatch, capsys):
+    """tests/triton/test_health.py has its other answers."""
+    check = re.search(r"^HEALTHCHECK .*\n +CMD (.*)", DOCKERFILE, re.MULTILINE)[1]
+    program, *arguments = json.loads(check)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert (program, main(arguments)) == ("triton-omni", 1)
+    assert "no server" in capsys.readouterr().err
 
 
 def test_the_build_context_holds_all_that_the_install_reads():

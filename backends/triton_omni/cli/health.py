@@ -1,0 +1,44 @@
+"""Check the `serve` that this user started last on this machine; exits with 1 unless it wholly works.
+
+It reads the heartbeats that `serve` itself watches, so it needs no port, name, key or certificate.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.wire import SILENCE_SECONDS
+from triton_omni.triton.watch import LOADING, Watch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = _latest_server()
+    watch = Watch(folder / "watch")
+    for model in sorted(each.name for each in (folder / "models").iterdir() if each.is_dir()):
+        beat = watch.last_beat(model)
+        if not beat or beat.active == LOADING:
+            raise SetupError(f"{model} is not loaded")
+        if time.monotonic() - beat.at > SILENCE_SECONDS:
+            raise SetupError(f"{model} has stopped")
+    if watch.closes_at is not None:
+        raise SetupError("the server is shutting down")
+    if not watch.ready:
+        raise SetupError("a stage has no replica that takes requests; see `triton-omni admin status`")
+    print("ok")
+    return 0
+
+
+def _latest_server() -> Path:
+    """Its scratch folder. A container that was killed and started again also holds an older one."""
+    watches = Path(tempfile.gettempdir()).glob("triton-omni-*/watch")
+    folders = [each.parent for each in watches if each.stat().st_uid == os.getuid()]
+    if not folders:
+        raise SetupError("no server has begun to load its models here")
+    return max(folders, key=lambda each: (each / "models").stat().st_mtime)
