@@ -30,7 +30,6 @@ class AsyncCall:
         self, endpoint: Endpoint, exchange: Exchange, timeout: float | None, calls: set["AsyncCall"]
     ):
         self.exchange = exchange
-        self._endpoint = endpoint
         self.outgoing: asyncio.Queue[Outgoing | None] = asyncio.Queue()
         self._incoming: asyncio.Queue[Response | Exception | None] = asyncio.Queue()
         self._unread, self._unsent = asyncio.Semaphore(WINDOW), asyncio.Semaphore(WINDOW)
@@ -38,7 +37,7 @@ class AsyncCall:
         self._heard_at = time.monotonic()
         self._ended = self._left = False
         self._rpc = endpoint.send(self._requests(), timeout)
-        self._reader = asyncio.create_task(self._read(calls))
+        self._reader = asyncio.create_task(self._read(endpoint, calls))
         self._feeder = asyncio.create_task(self._feed()) if exchange.live else None
         calls.add(self)
 
@@ -86,14 +85,14 @@ class AsyncCall:
                 async with asyncio.timeout(PING_SECONDS):
                     await self._accepted.wait()
             except TimeoutError:
-                yield self._ping()
+                yield self.exchange.ping()
         while self.exchange.instance:
             try:
                 async with asyncio.timeout(PING_SECONDS):
                     outgoing = await self.outgoing.get()
             except TimeoutError:
                 if time.monotonic() - self._heard_at > PING_SECONDS:
-                    yield self._ping()
+                    yield self.exchange.ping()
                 continue
             if outgoing is None or self._ended:
                 break
@@ -102,12 +101,7 @@ class AsyncCall:
         if self.exchange.request_id and not self.exchange.over:
             yield self.exchange.abort()
 
-    def _ping(self) -> Request:
-        if time.monotonic() - self._heard_at > 2 * PING_SECONDS:  # the last ping has had no answer
-            self._endpoint.prompt_server()
-        return self.exchange.ping()
-
-    async def _read(self, calls: set["AsyncCall"]) -> None:
+    async def _read(self, endpoint: Endpoint, calls: set["AsyncCall"]) -> None:
         try:
             with suppress(asyncio.CancelledError):  # gRPC raises it for a call that was closed, too
                 while (message := await self._rpc.read()) is not grpc.aio.EOF:
@@ -115,9 +109,9 @@ class AsyncCall:
                     await self._take(message)
                 self.end(_responses.cut_short())
         except grpc.RpcError as error:
-            self.end(self._endpoint.explain(error))
+            self.end(endpoint.explain(error))
         finally:
-            self.end(self._endpoint.closed())
+            self.end(endpoint.closed())
             self._accepted.set()
             calls.discard(self)
 

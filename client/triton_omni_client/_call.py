@@ -29,7 +29,6 @@ class Call:
         if not all(isinstance(each, Iterator) for each in exchange.live.values()):
             raise TypeError("an async iterator needs AsyncOmniClient")
         self.exchange = exchange
-        self._endpoint = endpoint
         self.outgoing: SimpleQueue[Outgoing | None] = SimpleQueue()
         self._incoming: SimpleQueue[Response | Exception | None] = SimpleQueue()
         self._unread, self._unsent = threading.Semaphore(WINDOW), threading.Semaphore(WINDOW)
@@ -37,7 +36,7 @@ class Call:
         self._heard_at, self._ended_at = time.monotonic(), 0.0
         self._left = False
         self._rpc = endpoint.send(self._requests(), timeout)
-        self._reader = threading.Thread(target=self._read, args=(calls,), daemon=True)
+        self._reader = threading.Thread(target=self._read, args=(endpoint, calls), daemon=True)
         calls.add(self)
         self._reader.start()
         if exchange.live:
@@ -77,13 +76,13 @@ class Call:
         while not self._accepted.wait(PING_SECONDS):
             if self._ended_at and time.monotonic() > self._ended_at + FAREWELL_SECONDS:
                 self._rpc.cancel()
-            yield self._ping()
+            yield self.exchange.ping()
         while self.exchange.instance:
             try:
                 outgoing = self.outgoing.get(timeout=PING_SECONDS)
             except Empty:
                 if time.monotonic() - self._heard_at > PING_SECONDS:
-                    yield self._ping()
+                    yield self.exchange.ping()
                 continue
             if outgoing is None or self._ended_at:
                 break
@@ -98,19 +97,14 @@ class Call:
             if self.exchange.request_id:
                 yield self.exchange.abort()
 
-    def _ping(self) -> Request:
-        if time.monotonic() - self._heard_at > 2 * PING_SECONDS:  # the last ping has had no answer
-            self._endpoint.prompt_server()
-        return self.exchange.ping()
-
-    def _read(self, calls: set["Call"]) -> None:
+    def _read(self, endpoint: Endpoint, calls: set["Call"]) -> None:
         try:
             for message in self._rpc:
                 self._heard_at = time.monotonic()
                 self._take(message)
             self.end(_responses.cut_short())
         except grpc.RpcError as error:
-            self.end(self._endpoint.explain(error))
+            self.end(endpoint.explain(error))
         finally:
             self._accepted.set()
             calls.discard(self)

@@ -7,12 +7,11 @@ for each request over a single connection to each server.
 
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import grpc
-from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2, service_pb2_grpc
+from tritonclient.grpc import MAX_GRPC_MESSAGE_SIZE, service_pb2_grpc
 
 from triton_omni_client import _errors
 from triton_omni_client._requests import Request
@@ -32,6 +31,8 @@ _CHANNEL_ARGS = {
     # By default, gRPC sends every call to the first of a name's addresses.
     "grpc.lb_policy_name": "round_robin",
     # While a call is open, a connection that is silent for 10 s gets a ping, and 20 s to answer it.
+    # By default Triton closes a connection with `too_many_pings` at the fourth since it last sent data or
+    # a window update. The `ping` message that a silent call sends every 2 s makes it send one or the other.
     "grpc.keepalive_time_ms": 10_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.http2.ping_timeout_ms": 20_000,
@@ -89,8 +90,6 @@ class Endpoint:
         self._metadata = metadata
         self._options = list((_CHANNEL_ARGS | dict(channel_args or ())).items())
         self._stub: Any = None
-        self._ask_if_live: Any = None  # starts that call, without waiting
-        self._prompt: Any = None  # the latest such call
 
     def connect(self, api: Any) -> Any:
         """Open the channel that `send` uses, with `grpc` or `grpc.aio`. The caller closes it."""
@@ -99,22 +98,11 @@ class Endpoint:
         else:
             channel = api.secure_channel(self.url, self._creds, self._options)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        self._ask_if_live = self._stub.ServerLive.future if api is grpc else self._stub.ServerLive
         return channel
 
     def send(self, requests: Iterator[Request] | AsyncIterator[Request], timeout: float | None) -> Any:
         """Start a gRPC call. Triton ends it once `requests` has ended and each has had its last response."""
         return self._stub.ModelStreamInfer(requests, metadata=self._metadata, timeout=timeout)
-
-    def prompt_server(self) -> None:
-        """Have Triton send something, for a stream that is held up by `omni` or by its own reader.
-
-        By default Triton closes a connection with `too_many_pings` at the fourth keepalive since it last
-        sent anything. It answers this call itself, whatever the streams beside it do.
-        """
-        if self._prompt is None or self._prompt.done():
-            with suppress(ValueError, grpc.aio.UsageError):  # the channel has just been closed
-                self._prompt = self._ask_if_live(service_pb2.ServerLiveRequest(), metadata=self._metadata)
 
     def closed(self) -> _errors.OmniError:
         return _errors.UnreachableError(f"the connection to {self.url} was closed")

@@ -116,11 +116,11 @@ def test_a_connection_that_goes_silent_is_noticed_and_replaced(connect, relay, h
 def test_a_reader_that_pauses_is_not_cut_off_for_its_keepalives(
     connect, drawing_server, hurried, monkeypatch
 ):
-    """This Triton has its default flags. With the stream's windows full, it has nothing to send."""
+    """This Triton has its default flags. With the stream's windows full, it can send no data."""
     for module in (_call, _async_call):
         monkeypatch.setattr(module, "WINDOW", 1)
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    narrow += [("grpc.keepalive_time_ms", 250)]
+    narrow += [("grpc.keepalive_time_ms", 300)]
     drawing = {"diffusion": {"height": 64, "width": 64, "num_inference_steps": 1}}
     with (
         closing(Relay(drawing_server.url)) as relay,
@@ -128,7 +128,7 @@ def test_a_reader_that_pauses_is_not_cut_off_for_its_keepalives(
     ):
         events = iter(client.stream("A cat.", modalities=["image"], n=8, stages=drawing))
         next(events)
-        client.wait_until(relay, lambda: relay.sent[0].count(b'"ping"') >= 15)  # 12 keepalives' time
+        client.wait_until(relay, lambda: list(relay.frame_types()).count(PING) >= 10)  # and some are answers
         assert sum(isinstance(event, ImageEvent) for event in events) == 8
     assert len(relay.sent) == 1
 
