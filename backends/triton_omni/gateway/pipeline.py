@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,8 @@ from triton_omni_client import AsyncOmniClient, Description, DoneEvent, OmniErro
 
 _FRESH_SECONDS = 10
 _PROBE_SECONDS = 2  # after which a pipeline that has not answered counts as down
+_BUSY_SECONDS = 0.3  # after which a probe makes do with a recent answer
+_RECENT_SECONDS = 5
 _OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse"
 
 router = APIRouter()
@@ -29,6 +32,7 @@ class Pipeline:
         self.client, self.created = client, int(time.time())
         self._known: Description | None = None
         self._asked_at = 0.0
+        self._recent_until = 0.0
         self._asking: asyncio.Task[Description] | None = None
 
     async def describe(self) -> Description:
@@ -40,8 +44,21 @@ class Pipeline:
 
     async def _ask(self) -> Description:
         self._asked_at = time.monotonic()
-        self._known = await self.client.describe(timeout=10)
+        try:
+            self._known = await self.client.describe(timeout=10)
+        except OmniError:
+            self._recent_until = 0.0
+            raise
+        self._recent_until = time.monotonic() + _RECENT_SECONDS
         return self._known
+
+    async def probe(self) -> Description:
+        """`describe` queues behind a busy pipeline's requests. A recent answer then shows that it works."""
+        if self._known and time.monotonic() < self._recent_until:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.describe(), _BUSY_SECONDS)
+            return self._known
+        return await asyncio.wait_for(self.describe(), _PROBE_SECONDS)
 
     async def named(self, model: str | None) -> Description:
         """`model` is the pipeline's name, or the model of one of its stages."""
@@ -142,7 +159,7 @@ async def ready(request: Request) -> dict[str, Any]:
 
 async def _probe(request: Request) -> Description:
     try:
-        return await asyncio.wait_for(pipeline_of(request).describe(), _PROBE_SECONDS)
+        return await pipeline_of(request).probe()
     except (OmniError, TimeoutError):
         raise ApiError(503, "the pipeline does not answer") from None  # the cause is for those with the key
 
