@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -52,7 +53,9 @@ def head(voice_server, tmp_path_factory):
                 patch.setattr(tempfile, "tempdir", scratch)
                 return [*(each.status_code for each in routes), main(["health"])]
 
-        yield SimpleNamespace(server=server, client=client, api=api, having=having, probes=probes)
+        yield SimpleNamespace(
+            server=server, client=client, api=api, having=having, probes=probes, scratch=Path(scratch)
+        )
 
 
 def test_with_no_stage_it_is_described_and_not_ready(head):
@@ -94,8 +97,11 @@ def test_without_its_listener_it_answers_text_everywhere(head, capsys):
 def test_it_is_healthy_only_while_omni_and_every_stage_are_up(head):
     with head.having("listener", "thinker", "talker"):
         eventually(lambda: head.probes() == [200, 200, 0])
+        (file,) = head.scratch.glob("*/models/omni/pipeline.yaml")
+        aside = file.rename(file.with_name("aside"))  # so that it cannot be loaded again yet
         stubs(head.server)["omni"].kill()
         eventually(lambda: head.probes() == [503, 503, 1])
+        aside.rename(file)
         eventually(lambda: head.probes() == [200, 200, 0], 60)
 
 
