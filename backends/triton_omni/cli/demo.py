@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
         sampling: dict[str, Any] = {"seed": 0} if args.tiny else {}
         text = _SCENE
         if "text" in modalities:
-            sampling["max_tokens"] = 16 if args.tiny else 256
+            if args.tiny:  # a random model never stops
+                sampling["max_tokens"] = 16
             text = f"Describe {_SCENE}, in two sentences." if files.keys() - {"audio"} else _QUESTION
         if args.tiny and (drawer := diffusion_stage(description)):
             sampling["stages"] = {drawer: _TINY_DRAWING}
