@@ -12,9 +12,8 @@ from safetensors import SafetensorError, safe_open
 from triton_omni.protocol.errors import SetupError
 
 _FLOATS = re.compile(r"B?F(16|32|64)|torch\.b?float(16|32|64)")
-_INDICES = re.compile(
-    r"I(32|64)|BOOL|torch\.(int32|int64|bool)"
-)  # positions and masks, unless a weight is one
+# Positions and masks have these types. So do packed weights, which are told by their names.
+_INDICES = re.compile(r"I(32|64)|BOOL|torch\.(int32|int64|bool)")
 _WEIGHT = re.compile(r"(weight|bias)[^.]*$")
 _CAUSAL_MASK = re.compile(r"(attn|attention)\.bias$")  # as older checkpoints of GPT-2 name it
 _SCALE = re.compile(r"(^|\.)(weight_scale\w*|scale_weight|weight_zero_point|qzeros|absmax|SCB)$")
