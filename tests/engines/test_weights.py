@@ -14,6 +14,7 @@ from triton_omni.engines.modules import load_pretrained
 from triton_omni.models.chat.tiny import write_chat_model
 from triton_omni.models.z_image.tiny import tiny_vae
 from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.kinds import StageConfig
 
 FAULTS = {
     "missing": lambda name, tensor: {},
@@ -53,12 +54,13 @@ def copy_of(request, tmp_path):
     return copy_of
 
 
+@pytest.mark.parametrize("engine", ["native", "vllm"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_qwen_images_text_encoder_is_refused_for_each_fault(copy_of, fault):
+def test_qwen_images_text_encoder_is_refused_before_any_engine_gets_it(copy_of, fault, engine):
     folder = copy_of("qwen_image")
     spoil(folder / "text_encoder", "layers.1.mlp.up_proj.weight", fault)
     with refused("layers.1.mlp.up_proj.weight", fault):
-        load("qwen_image.thinker", folder)
+        load("qwen_image.thinker", folder, StageConfig("", engine=engine))
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def open_safetensors(file: Path) -> Any:
 
 def read_headers(files: Iterable[Path]) -> dict[str, Header]:
     """The tensors of those files, by name."""
-    headers = {}
+    headers: dict[str, Header] = {}
     for file in files:
         if file.suffix != ".safetensors":
             headers |= _pickled_headers(file)
