@@ -24,10 +24,20 @@ def ask(client, turns, tokens, frames, **more):
     return list(client.stream(messages=openai_messages(turns), stages={"talker": talker}, **request | more))
 
 
-def expect(folder, turns, tokens, frames):
+def inputs_of(folder, turns):
     system_prompt = read_pipeline("qwen2.5-omni", catalog()).system_prompt
-    inputs = model_inputs(folder, "Qwen2_5OmniProcessor", turns, system_prompt)
-    return reference.expect(folder, inputs, tokens, frames)
+    return model_inputs(folder, "Qwen2_5OmniProcessor", turns, system_prompt)
+
+
+def expect(folder, turns, tokens, frames):
+    return reference.expect(folder, inputs_of(folder, turns), tokens, frames)
+
+
+def spells_its_tokens(folder, turns):
+    """Whether the text of the reply's first two tokens is tokenized as those two."""
+    tokenizer, model = reference.load(folder)
+    ids = model.thinker.generate(**inputs_of(folder, turns), max_new_tokens=2, do_sample=False)[0, -2:]
+    return tokenizer.encode(tokenizer.decode(ids, skip_special_tokens=True)) == ids.tolist()
 
 
 def assert_same(events, expected):
@@ -53,8 +63,6 @@ def test_requests_at_once_are_each_streamed_in_chunks(client, tiny_omni25):
 
 
 def test_a_dictated_reply_is_spoken_as_the_models_own_would_be(client, tiny_omni25):
-    tokenizer = reference.load(tiny_omni25)[0]
-    for turns in ([[f"Hi {number}"]] for number in range(20)):
-        if tokenizer.encode((expected := expect(tiny_omni25, turns, 2, 6)).text) == expected.reply.tolist():
-            break  # tokens that their text spells
+    turns = next(turns for n in range(40) if spells_its_tokens(tiny_omni25, turns := [[f"Hi {n}"]]))
+    expected = expect(tiny_omni25, turns, 2, 6)
     assert_same(ask(client, turns, None, 6, reply=expected.text), expected)
