@@ -56,7 +56,9 @@ def run(bench: Bench) -> Iterator[Finding]:
 
 
 def generate(model: TalkerModel | LanguageModel, record: Record | None) -> list[list[int]]:
-    decoder = Decoder[Sequence](model.transformer, model, Limits(4, 300, 900, 200), fed=True, record=record)
+    limits = Limits(4, 300, 900, 200)
+    # On a clock that stands still, each run takes the same chunks and batches.
+    decoder = Decoder[Sequence](model.transformer, model, limits, fed=True, record=record, clock=lambda: 0.0)
     random, place, hidden = (
         torch.Generator().manual_seed(0),
         model.transformer.place,

@@ -40,7 +40,7 @@ def trace(step):
 
 def generate(model, limits, record):
     """Requests of unlike lengths and settings, which join and leave so that the batch's size changes."""
-    decoder = Decoder(model.transformer, model, limits, fed=True, record=record)
+    decoder = Decoder(model.transformer, model, limits, fed=True, record=record, clock=lambda: 0.0)
     random, place = torch.Generator().manual_seed(0), model.transformer.place
     settings = [
         (5, Sampling(6)),
