@@ -3,7 +3,9 @@
 import json
 import re
 import socket
+import threading
 import urllib.request
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import psutil
 import pytest
 import requests
 from tritonclient.grpc import InferenceServerClient
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ServerLiveResponse
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
@@ -75,6 +78,33 @@ def test_the_key_guards_all_of_grpc_but_its_health(guarded):
     assert event(infer(guarded.url, PING_BODY, headers=BEARER)[0])["type"] == "pong"
     with OmniClient(guarded.url, api_key=KEY) as client:
         assert client.describe().name == "omni"
+
+
+def test_a_health_check_without_the_key_costs_no_memory_and_holds_no_thread(guarded):
+    never = threading.Event()
+    with grpc.insecure_channel(guarded.url) as channel:
+        live = channel.stream_unary("/inference.GRPCInferenceService/ServerLive")
+        assert ServerLiveResponse.FromString(live(iter(never.wait, True), timeout=30)).live
+    never.set()
+    with socket.create_connection(("127.0.0.1", guarded.address.http_port), timeout=30) as connection:
+        connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: a\r\nContent-Length: 2000000000\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+def test_the_orchestrator_is_ready_only_if_it_can_serve(guarded, omni_server):
+    for server, ready in ((guarded, False), (omni_server, True)):
+        assert requests.get(f"http://{server.http_url}/v2/models/omni/ready", timeout=60).ok == ready
+        with InferenceServerClient(server.url) as triton:
+            assert triton.is_model_ready("omni", headers=BEARER) == ready
+
+
+def test_requests_for_other_models_on_omnis_stream_fail_alone(omni_server):
+    others = [{"model_name": "omin"}, {"model_name": "thinker"}, {"model_name": "omni", "model_version": "2"}]
+    mixed = [each for other in others for each in (PING, ModelInferRequest(id="wrong", **other))] * 50
+    with grpc.insecure_channel(omni_server.url) as channel:
+        responses = list(GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(mixed), timeout=60))
+    outcomes = Counter((each.infer_response.id, each.error_message[:13]) for each in responses)
+    assert outcomes == {("", ""): 150, ("wrong", "Request for u"): 100, ("wrong", "403 forbidden"): 50}
 
 
 def test_no_command_line_holds_anything_that_opens_triton(guarded):

@@ -64,35 +64,32 @@ def run(args: argparse.Namespace) -> int:
             server.log.tell(gateway.where)
         if not address.ca:
             web.warn_if_open("Triton", address.host)
-        closes_at = None
-        while closes_at is None:
-            closes_at = _supervise(server, pipeline.name, args.grace_seconds)
+        while (closes_at := _supervise(server, pipeline.name, args.grace_seconds)) is None:
+            server.restart()
+            server.log.tell("Triton is back")
         gateway.close(max(0, closes_at - time.monotonic()))  # its clients may still be reading
     return 0
 
 
 def _supervise(server: Server, orchestrator: str, grace_seconds: float) -> float | None:
-    """Watch over one Triton process, and drain it. Gives the end of the grace, or None after a restart."""
+    """Watch over one Triton process, and drain it. Gives the end of the grace, or None for a restart."""
     with Supervisor(server, orchestrator) as supervisor:
-        interrupted = False
-        try:
+        restarts = False
+        with suppress(KeyboardInterrupt):
             supervisor.watch()
-        except KeyboardInterrupt:
-            interrupted = True
-        cause = ""
-        if not interrupted and not server.watch.shutdown_asked:
-            cause = "Triton restarts, and will be back"
+            restarts = not server.watch.shutdown_asked
+        closes_at = time.monotonic() + grace_seconds
+        if restarts:
             server.log.tell(f"Restarting Triton, to free what {MAX_DEATHS} dead models have left in it.")
+            with suppress(KeyboardInterrupt):  # the drain then goes on, and ends in a stop
+                supervisor.drain(closes_at, "Triton restarts, and will be back")
+                if not server.watch.shutdown_asked:
+                    return None
         server.log.tell(
             f"Finishing the running requests, for {grace_seconds:g} s at most. Ctrl-C stops at once."
         )
-        closes_at = time.monotonic() + grace_seconds
-        supervisor.drain(grace_seconds, cause)
-    if interrupted or server.watch.shutdown_asked:
-        return closes_at
-    server.restart()
-    server.log.tell("Triton is back")
-    return None
+        supervisor.drain(closes_at)
+    return closes_at
 
 
 class _Gateway:

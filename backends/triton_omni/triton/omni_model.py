@@ -48,6 +48,7 @@ class OmniModel:
             router.replicas.of[replica.stage].append(self._links[-1])
         self._metrics = OmniMetrics(self._name, watch.restarts(self._name) if watch else 0)
         self._closed = threading.Event()
+        self._has_accepted = False
         self._recorder = threading.Thread(target=self._record_all, daemon=True)
         self._recorder.start()
         self._clients = Clients(router.cancel, self._poll, watch)
@@ -59,6 +60,8 @@ class OmniModel:
         return self._router.serving
 
     def accept(self, request: Any) -> None:
+        is_first = not self._has_accepted
+        self._has_accepted = True
         self._loaded.set()
         client = self._clients.of(request)
         try:
@@ -68,6 +71,8 @@ class OmniModel:
                 raise RequestError(Status.UNAUTHORIZED, WRONG_KEY)
             for link in self._links:
                 link.meet(seconds=1)
+            if is_first and self._watch:  # `serve`'s ping, after which clients may ask at once
+                self._watch.keep_ready(self._router.ready, self._router.serving)
             client.request_id = self._router.submit(_received(request, parameters), client)
         except Exception as error:
             client.fail(as_request_error(error))
@@ -134,7 +139,7 @@ class OmniModel:
                 self._router.drain(closes_at, self._watch.drain_cause)
             if self._router.shutdown_asked:  # `serve` knows the grace period
                 self._watch.ask_shutdown()
-            self._watch.keep_ready(self._router.ready)
+            self._watch.keep_ready(self._router.ready, self._router.serving)
             self._watch.beat(self._name, self._router.active + len(self._clients.open))
 
 

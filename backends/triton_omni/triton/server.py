@@ -23,6 +23,7 @@ from typing import IO
 from triton_omni.access import Access
 from triton_omni.pipeline.spec import Pipeline
 from triton_omni.protocol.errors import SetupError
+from triton_omni.protocol.wire import SILENCE_SECONDS
 from triton_omni.triton import sweeper
 from triton_omni.triton.binary import Binary
 from triton_omni.triton.front.process import Front, Settings
@@ -127,6 +128,7 @@ class Server:
         self.watch = Watch.create(scratch / "watch")
         self.shm_prefix = f"triton-omni-{secrets.token_hex(6)}-"
         self._scratch = scratch
+        self._orchestrator = pipeline.name if pipeline.name in models else None
         self._environment = binary.environment | self.watch.environment
         self._command = [
             *binary.command,
@@ -157,6 +159,8 @@ class Server:
             http_socket=self._http_socket,
             grpc_socket=grpc_socket,
             watch_folder=str(self.watch.folder),
+            orchestrator=self._orchestrator,
+            models=list(models),
             access=access,
             max_calls=_SPARE_CALLS + limits.max_requests,
             max_unread_bytes=max(limits.max_buffer_bytes, 2 * limits.max_output_bytes),
@@ -180,11 +184,20 @@ class Server:
                 raise SetupError(f"{status.model} failed to load: {status.cause}")
             loading.discard(status.model)
             on_loaded(status.model)
+        self.open_front()
+
+    def open_front(self) -> None:
+        """Let clients in, once `omni` has greeted its stages and has said whether it can serve."""
+        if self._orchestrator:
+            ping = json.dumps({"control": json.dumps({"type": "ping"})})
+            with suppress(OSError, HTTPException):  # the supervisor sees to an `omni` that has died
+                self._http("POST", f"/v2/models/{self._orchestrator}/generate", SILENCE_SECONDS, ping)
         self.front.tell("open")
 
     def restart(self) -> None:
         """Replace Triton with a new one, and wait until it is ready. The front's ports stay open."""
         self._stop_triton(at_once=False)
+        self.front.tell("lost")
         self.watch.reset()
         self._start_triton()
         self.wait_until_ready(lambda _: None)
@@ -250,12 +263,14 @@ class Server:
         except (OSError, HTTPException):
             return False
 
-    def _http(self, method: str, path: str, timeout: float | None) -> tuple[int, bytes]:
+    def _http(
+        self, method: str, path: str, timeout: float | None, body: str | None = None
+    ) -> tuple[int, bytes]:
         with closing(HTTPConnection("triton")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(timeout)
             connection.sock.connect(self._http_socket)
-            connection.request(method, path)
+            connection.request(method, path, body)
             response = connection.getresponse()
             return response.status, response.read()
 

@@ -48,8 +48,7 @@ class Supervisor:
             self._server.check_running()
             time.sleep(0.1)
 
-    def drain(self, grace_seconds: float, cause: str) -> None:
-        closes_at = time.monotonic() + grace_seconds
+    def drain(self, closes_at: float, cause: str = "") -> None:
         self._watch.drain(closes_at, cause)
         heard_at = time.monotonic() + _POLL_SECONDS
         while time.monotonic() < closes_at + 2:  # for `omni` to tell its clients
@@ -85,6 +84,9 @@ class Supervisor:
                 cause = self._load(model)
             if self._stopping.is_set():
                 return
+            if model == self._orchestrator:
+                with suppress(SetupError):
+                    self._server.open_front()
             self._down.discard(model)
             self._tell(f"{model} is back")
 

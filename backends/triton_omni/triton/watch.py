@@ -59,23 +59,26 @@ class Watch:
             with suppress(OSError):  # so that its id, which may be given out again, is never used twice
                 (self.folder / f"{model}.beat").unlink()
 
-    def keep_ready(self, ready: bool) -> None:
-        self._write("ready", bytes([ready]))
+    def keep_ready(self, ready: bool, serving: bool) -> None:
+        self._write("ready", bytes([ready, serving]))
 
     @property
     def ready(self) -> bool:
         """Whether every stage was up when `omni` last looked. A server without `omni` has only its beats."""
-        with suppress(OSError):
-            return (self.folder / "ready").read_bytes() == b"\1"
-        return True
+        return self._readiness(0)
+
+    @property
+    def serving(self) -> bool:
+        """Whether some request could be served when `omni` last looked."""
+        return self._readiness(1)
 
     def drain(self, closes_at: float, cause: str = "") -> None:
-        self._write("drain", _TIME.pack(closes_at) + cause.encode())
+        self._write("drain", _TIME.pack(closes_at) + cause.encode().ljust(100))
 
     @property
     def drain_cause(self) -> str:
         with suppress(OSError):
-            return (self.folder / "drain").read_bytes()[_TIME.size :].decode()
+            return (self.folder / "drain").read_bytes()[_TIME.size :].decode().strip()
         return ""
 
     @property
@@ -127,6 +130,11 @@ class Watch:
         with suppress(OSError, ValueError):
             return [(stage, url) for stage, url in json.loads((self.folder / "remotes").read_text())]
         return []
+
+    def _readiness(self, index: int) -> bool:
+        with suppress(OSError, IndexError):
+            return bool((self.folder / "ready").read_bytes()[index])
+        return True
 
     def _write(self, name: str, data: bytes) -> None:
         """In place, which a full disk allows."""

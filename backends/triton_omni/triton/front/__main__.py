@@ -25,10 +25,11 @@ async def main() -> None:
     while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
         answer = "ok"
         if command == "lost":
-            calls.abandon_all(unavailable("the orchestrator went down, and has lost this request"))
+            calls.abandon_all(unavailable("the orchestrator went down, and is being loaded again"))
         else:
             try:
                 grpc_relay.open()
+                calls.lost = None
                 await http_relay.open()
             except (OSError, RuntimeError) as error:
                 answer = f"cannot listen on {settings.host} ({error})"

@@ -50,6 +50,12 @@ class Calls:
         self.unread_bytes = 0
         self._open: set[Call] = set()
         self._lock = threading.RLock()
+        self.lost: RequestError | None = None  # while `omni` is gone: what its callers are told
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether `omni` is ready. Triton 2.51 cannot ask it."""
+        return self.lost is None and self._watch.serving
 
     def open(self, wake: Callable[[], object], cut_client: Callable[[], object]) -> Call:
         call = Call(wake, cut_client)
@@ -100,6 +106,7 @@ class Calls:
     def abandon_all(self, error: RequestError) -> None:
         """End every call on both sides. Triton never ends the requests of a model that has died."""
         with self._lock:
+            self.lost = error
             calls = list(self._open)
             for call in calls:
                 self._end(call, error)

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
 
 from triton_omni.access import WRONG_KEY, bearer_token
-from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.errors import RequestError, Status, invalid
 from triton_omni.triton.front.calls import Call, Calls, triton_is_away
 from triton_omni.triton.front.process import Settings
 from triton_omni.triton.watch import CALL_PARAMETER
@@ -18,12 +20,12 @@ from triton_omni.triton.watch import CALL_PARAMETER
 _SERVICE = "/inference.GRPCInferenceService/"
 _STREAM = f"{_SERVICE}ModelStreamInfer"
 _LIVE = f"{_SERVICE}ServerLive"
-_HEALTH = {_LIVE, f"{_SERVICE}ServerReady", f"{_SERVICE}ModelReady", "/grpc.health.v1.Health/Check"}
+_MODEL_READY = f"{_SERVICE}ModelReady"
+_HEALTH = {_LIVE, f"{_SERVICE}ServerReady", "/grpc.health.v1.Health/Check"}
 _UNARY = {
     _SERVICE + name
     for name in ("ServerMetadata", "ModelMetadata", "ModelConfig", "ModelStatistics", "ModelInfer")
 }
-_IS_LIVE = b"\x08\x01"  # ServerLiveResponse(live=True)
 _UNARY_SECONDS = 30  # a stage answers within a second, unless it has died
 _CODES = {
     Status.UNAUTHORIZED: grpc.StatusCode.UNAUTHENTICATED,
@@ -83,23 +85,31 @@ class GrpcRelay:
     def service(self, details: Any) -> Any:
         """The handler of a call. gRPC asks for it before any message is read."""
         method = details.method
-        if method in _HEALTH:
-            return grpc.unary_unary_rpc_method_handler(partial(self._relay_unary, method))
+        if method in _HEALTH:  # anyone may ask, so the request is neither waited for nor read
+            return grpc.stream_unary_rpc_method_handler(lambda _, call: self._relay_unary(method, b"", call))
         keys = [bearer_token(value) for name, value in details.invocation_metadata if name == "authorization"]
         if not self._settings.access.admits(keys):
             return _refusal(RequestError(Status.UNAUTHORIZED, WRONG_KEY))
         if method == _STREAM:
             return grpc.stream_stream_rpc_method_handler(self._relay_stream)
+        if method == _MODEL_READY:
+            return grpc.unary_unary_rpc_method_handler(self._model_ready)
         if method in _UNARY:
             return grpc.unary_unary_rpc_method_handler(partial(self._relay_unary, method))
         return _refusal(RequestError(Status.FORBIDDEN, "this API is restricted"))
+
+    def _model_ready(self, request: bytes, context: Any) -> bytes:
+        name = service_pb2.ModelReadyRequest.FromString(request).name
+        if name == self._settings.orchestrator and not self._calls.can_serve:
+            return service_pb2.ModelReadyResponse(ready=False).SerializeToString()
+        return self._relay_unary(_MODEL_READY, request, context)
 
     def _relay_unary(self, method: str, request: bytes, context: Any) -> bytes:
         try:
             return self._triton.unary_unary(method)(request, timeout=_UNARY_SECONDS)
         except grpc.RpcError as error:
             if method == _LIVE:  # while Triton restarts, `serve` must not be killed
-                return _IS_LIVE
+                return service_pb2.ServerLiveResponse(live=True).SerializeToString()
             return context.abort(error.code(), error.details())
 
     def _relay_stream(self, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -107,7 +117,7 @@ class GrpcRelay:
         changed = threading.Event()
         call = calls.open(changed.set, context.cancel)
         stream = self._triton.stream_stream(_STREAM)
-        responses = stream(_until_cancelled(requests), metadata=[(CALL_PARAMETER, call.id)])
+        responses = stream(self._forwarded(call, requests), metadata=[(CALL_PARAMETER, call.id)])
         call.cut_triton = responses.cancel
         self._readers.submit(self._read, call, responses)
         if not context.add_callback(partial(calls.client_left, call)):
@@ -125,6 +135,37 @@ class GrpcRelay:
         if call.error:
             _abort(context, call.error)
 
+    def _forwarded(self, call: Call, requests: Iterator[bytes]) -> Iterator[bytes]:
+        """The requests for `omni`. A client's cancellation becomes the plain end of them.
+
+        Others are answered here: Triton aborts when its error for a model that is missing, or is not
+        decoupled, meets a response of `omni`'s on the same stream.
+        """
+        with suppress(grpc.RpcError):
+            for request in requests:
+                refusal = self._stream_refusal(request)
+                if refusal:
+                    self._calls.add(call, refusal.SerializeToString())
+                else:
+                    yield request
+
+    def _stream_refusal(self, message: bytes) -> Any:
+        """The response to a request that must not reach Triton, or None."""
+        try:
+            request = service_pb2.ModelInferRequest.FromString(message)
+        except DecodeError:
+            return service_pb2.ModelStreamInferResponse(error_message=str(invalid("no ModelInferRequest")))
+        name, version = request.model_name, request.model_version
+        if name not in self._settings.models or version not in ("", "1"):
+            cause = f"Request for unknown model: {name[:80]!r} version {version[:20] or 1} is not found"
+        elif name != self._settings.orchestrator:
+            cause = str(RequestError(Status.FORBIDDEN, f"{name} is a stage, which only `omni` may call"))
+        elif lost := self._calls.lost:
+            cause = str(lost)
+        else:
+            return None
+        return service_pb2.ModelStreamInferResponse(error_message=cause, infer_response={"id": request.id})
+
     def _read(self, call: Call, responses: Iterator[bytes]) -> None:
         try:
             for response in responses:
@@ -133,12 +174,6 @@ class GrpcRelay:
             self._calls.triton_ended(call, triton_is_away())
         else:
             self._calls.triton_ended(call)
-
-
-def _until_cancelled(requests: Iterator[bytes]) -> Iterator[bytes]:
-    """A client's cancellation becomes the plain end of its requests."""
-    with suppress(grpc.RpcError):
-        yield from requests
 
 
 def _refusal(error: RequestError) -> Any:

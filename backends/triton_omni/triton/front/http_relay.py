@@ -1,15 +1,17 @@
 """The HTTP port. Triton hands no header of `generate` to a model, so access is checked here."""
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from triton_omni.access import WRONG_KEY, bearer_token
-from triton_omni.protocol.errors import RequestError, Status
+from triton_omni.protocol.errors import RequestError, Status, unavailable
 from triton_omni.triton.front.calls import Call, Calls, triton_is_away
 from triton_omni.triton.front.process import Settings
 from triton_omni.triton.watch import CALL_PARAMETER
@@ -19,6 +21,7 @@ _MODEL = r"/v2/models/[\w.%+-]+(/versions/\d+)?"
 _HEALTH = re.compile(rf"/v2/health/(live|ready)|{_MODEL}/ready")
 _GENERATE = re.compile(rf"{_MODEL}/generate(_stream)?")
 _OTHERS = re.compile(rf"/v2|{_MODEL}(/(config|stats|infer))?")
+_CLOSED = re.compile("repository|sharedmemory|logging|trace")
 _OBJECT_START = re.compile(rb"\s*\{\s*")
 _HEADERS = ("Content-Type", "Content-Encoding", "Accept-Encoding", "Inference-Header-Content-Length")
 _MAX_BODY_BYTES = 2**31 - 2**10  # as on gRPC
@@ -41,6 +44,7 @@ class HttpRelay:
     async def open(self) -> None:
         if self._listening:
             return
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, auto_decompress=False)
@@ -50,12 +54,23 @@ class HttpRelay:
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         path = request.rel_url.raw_path
-        if not _HEALTH.fullmatch(path) and (refusal := self._refusal(request, path)):
+        is_health = _HEALTH.fullmatch(path)
+        refusal = None if is_health else self._refusal(request, path)
+        if refusal:
             return _error_response(refusal)
-        body = await request.read()
+        if request.method not in ("GET", "POST"):
+            return web.json_response({"error": "Method Not Allowed"}, status=405)
+        if path.startswith(f"/v2/models/{self._settings.orchestrator}/"):
+            if self._calls.lost:
+                return _error_response(self._calls.lost)
+            if is_health and not self._calls.can_serve:
+                return _error_response(unavailable("no request can be served now"))
+        body = b"" if is_health else await request.read()  # anyone may ask for health
         changed = asyncio.Event()
         call = self._calls.open(_on_loop(changed.set), _on_loop(partial(_cut, request)))
         response = web.StreamResponse()
+        if request.version < aiohttp.HttpVersion11:  # it has no chunks, so only a close can end a stream
+            response.force_close()
         parts = _tagged(body, call) if _GENERATE.fullmatch(path) else [memoryview(body)]
         reader = asyncio.create_task(self._read(call, request, parts, response))
         self._readers.add(reader)
@@ -83,9 +98,11 @@ class HttpRelay:
             return RequestError(Status.FORBIDDEN, cause)
         if not access.admits([bearer_token(headers.get("Authorization", ""))]):
             return RequestError(Status.UNAUTHORIZED, WRONG_KEY)
-        if not (_GENERATE.fullmatch(path) or _OTHERS.fullmatch(path)):
+        if _GENERATE.fullmatch(path) or _OTHERS.fullmatch(path):
+            return None
+        if _CLOSED.search(path):
             return RequestError(Status.FORBIDDEN, "this API is restricted")
-        return None
+        return RequestError(Status.UNKNOWN_REQUEST, "Triton has no such route")
 
     async def _read(
         self, call: Call, request: web.Request, body: list[memoryview], response: web.StreamResponse
@@ -140,6 +157,11 @@ async def _pieces(parts: list[memoryview]) -> AsyncIterator[memoryview]:
     for part in parts:
         for start in range(0, len(part), 2**18):
             yield part[start : start + 2**18]
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A malformed request is not logged, since its error quotes the client's text."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 def _on_loop(callback: Callable[[], object]) -> Callable[[], object]:

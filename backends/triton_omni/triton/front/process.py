@@ -11,7 +11,7 @@ import msgspec
 from triton_omni.access import Access
 from triton_omni.protocol.errors import SetupError
 
-# "open": Triton has started, so listen if that is not done yet. "lost": `omni` has died, so end every call.
+# "open": Triton and `omni` are up, so listen if that is not done yet. "lost": `omni` is gone; end every call.
 Command = Literal["open", "lost"]
 FLUSH_SECONDS = 3  # at the end, for clients that are still reading
 
@@ -25,6 +25,8 @@ class Settings(msgspec.Struct, frozen=True):
     http_socket: str  # Triton's
     grpc_socket: str
     watch_folder: str
+    orchestrator: str | None  # its model's name, if this server has one
+    models: list[str]
     access: Access
     max_calls: int
     max_unread_bytes: int
