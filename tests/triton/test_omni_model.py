@@ -198,5 +198,6 @@ def test_a_client_cannot_call_a_stage(omni_server, message):
     tensor = grpc.InferInput("message", [len(message)], "UINT8").set_data_from_numpy(
         np.frombuffer(message, np.uint8)
     )
-    with pytest.raises(InferenceServerException, match="403 forbidden"):
-        infer(omni_server.url, [tensor], model="thinker")
+    triton = grpc.InferenceServerClient(omni_server.url)
+    with triton, pytest.raises(InferenceServerException, match="403 forbidden"):
+        triton.infer("thinker", [tensor])
