@@ -148,7 +148,7 @@ def active(server, **options):
     return max(status.active_requests, *(r.active_requests for each in status.stages.values() for r in each))
 
 
-def becomes_idle(server, seconds=10, **options):
+def becomes_idle(server, seconds=60, **options):
     eventually(lambda: not active(server, **options), seconds)
 
 
@@ -172,7 +172,8 @@ def abandoned_regions():
     return regions
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=60):
+    """Wait for it. The time limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

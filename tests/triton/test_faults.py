@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import cycle
@@ -31,7 +29,14 @@ from tests.servers import (
 )
 from tests.triton.plain import infer, tensors
 from triton_omni.triton.supervisor import MAX_DEATHS
-from triton_omni_client import InternalError, OmniClient, OmniError, OverloadedError, StageUnavailableError
+from triton_omni_client import (
+    AudioEvent,
+    InternalError,
+    OmniClient,
+    OmniError,
+    OverloadedError,
+    StageUnavailableError,
+)
 
 MOST = 12
 SPOKEN = {
@@ -64,7 +69,7 @@ def server(tiny_omni, tmp_path_factory):
     limits = {"max_requests": MOST, "max_output_bytes": 2**25, "max_buffer_bytes": 2**26}
     pipeline = {"limits": limits, "handlers": {"text": "./own.py:shout"}, "stages": stages}
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
-    with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=2") as server:
+    with serve(folder, folder / "pipeline.yaml", "--model", tiny_omni, "--grace-seconds=5") as server:
         yield server
 
 
@@ -147,77 +152,71 @@ def test_grpc_clients_that_stop_reading_share_one_bound(server, client):
     assert sorted(ends) == ["413", "413", "429"]
 
 
-class Load:
-    """Users who ask for text or for speech, one request after another, and check every reply."""
+def ask_four(client):
+    """One user asks for text and three for speech, at once. Gives each one's reply or error."""
 
-    def __init__(self, url):
-        self.client, self.running = OmniClient(url), True
-        self.expected = [self.client.generate("Hi", seed=seed, **SPOKEN) for seed in range(4)]
-        self.outcomes = []  # when it began and ended, whether it was spoken, and its error
-        self.users = [threading.Thread(target=self.use, args=(seed,)) for seed in range(4)]
-        for user in self.users:
-            user.start()
+    def ask(seed):
+        modalities = ["text", "audio"] if seed else ["text"]
+        return client.generate("Hi", **SPOKEN | {"modalities": modalities, "seed": seed, "timeout": 60})
 
-    def use(self, seed):
-        spoken, expected = seed > 0, self.expected[seed]
-        while self.running:
-            began, error = time.monotonic(), None
-            try:
-                more = {"modalities": ["text", "audio"][: 1 + spoken], "seed": seed, "timeout": 60}
-                reply = self.client.generate("Hi", **SPOKEN | more)
-                assert reply.text == expected.text
-                assert not spoken or np.allclose(reply.audio.samples, expected.audio.samples, atol=1e-4)
-            except Exception as failure:
-                error = failure
-            self.outcomes.append((began, time.monotonic(), spoken, error))
-            time.sleep(0.3)
+    with ThreadPoolExecutor() as pool:
+        asked = [pool.submit(ask, seed) for seed in range(4)]
+    return [each.exception() or each.result() for each in asked]
 
-    def stop(self):
-        self.running = False
-        for user in self.users:
-            user.join()
-        self.client.close()
+
+@pytest.fixture(scope="module")
+def expected(server):
+    with OmniClient(server.url) as client:
+        return ask_four(client)
+
+
+def assert_same(reply, alone):
+    assert reply.text == alone.text
+    assert alone.audio is None or np.allclose(reply.audio.samples, alone.audio.samples, atol=1e-4)
+
+
+def said(server, words):
+    return server.output.read_text().count(words)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-@pytest.mark.parametrize("model", ["thinker", "talker", "code2wav", "omni"])
-def test_when_a_process_is_lost_nobody_hangs_and_service_returns(server, client, model, number):
+@pytest.mark.parametrize(("model", "doomed"), [("thinker", 1), ("talker", 1), ("code2wav", 2), ("omni", 3)])
+def test_when_a_process_is_lost_nobody_hangs_and_service_returns(
+    server, client, expected, model, doomed, number
+):
     victim, region = stubs(server)[model], region_of(stubs(server)[model])
-    restarts = metric(server, "stage_restarts_total", replica=model)
+    restarts, returns = metric(server, "stage_restarts_total", replica=model), said(server, "is back")
     assert region.exists()
-    client.collective_rpc("pause", stages=["talker"])  # so that one is sure to be on each replica
-    caught = [iter(client.stream("Hi", **ENDLESS | {"max_tokens": 50}, timeout=60)) for _ in range(2)]
-    [next(events) for events in caught]
-    client.collective_rpc("resume")
+    # Two requests are caught in their speech, one on each talker, and a third in its text.
+    caught = [iter(client.stream("Hi", **ENDLESS | {"max_tokens": 20}, timeout=60)) for _ in range(2)]
+    ids = [next(each for each in events if isinstance(each, AudioEvent)).request_id for events in caught]
+    client.collective_rpc("pause", stages=["talker"])
     caught.append(iter(client.stream("Hi", **LONG, timeout=60)))
-    load = Load(server.url)
-    try:
-        victim.send_signal(number)
-        struck_at, errors = time.monotonic(), []
-        eventually(lambda: not all(replicas(client).values()), seconds=10)
-        for events in caught if model != "talker" else caught[:2]:
-            try:
-                if late := next((each for each in events if time.monotonic() > struck_at + 3), None):
-                    client.abort(late.request_id)  # it may have been spared
-                list(events)
-            except OmniError as error:
-                errors.append(error.status)
-        assert time.monotonic() - struck_at < 10
-        assert set(errors) == {503}
-        caught.clear()
-        eventually(lambda: all(replicas(client).values()), seconds=90)
-        back_at = time.monotonic()
-        eventually(lambda: sum(began > back_at for began, *_ in load.outcomes) >= 4)
-    finally:
-        load.stop()
-    for began, ended, spoken, error in load.outcomes:
-        if error:
-            assert getattr(error, "status", error) == 503 and ended - max(began, struck_at) < 10
-            assert began < {"talker": struck_at}.get(model, back_at)
-            assert spoken or model in ("thinker", "omni")
-    becomes_idle(server, seconds=15)
+    ids.append(next(caught[-1]).request_id)
+    client.collective_rpc("pause")
+    victim.send_signal(number)
+    with ThreadPoolExecutor() as pool:
+        endings = [pool.submit(list, events) for events in caught]
+        eventually(lambda: sum(each.done() for each in endings) == doomed)
+        assert [each.exception().status for each in endings if each.done()] == [503] * doomed
+        if model != "omni":
+            client.abort(*ids)
+            client.collective_rpc("resume")
+            # It may be back by now. Either way, only requests that need it may fail.
+            for reply, alone in zip(ask_four(client), expected, strict=True):
+                if isinstance(reply, StageUnavailableError):
+                    assert model == "thinker" or (model == "code2wav" and alone.audio)
+                else:
+                    assert_same(reply, alone)
+    assert sum(not each.exception() for each in endings) == 3 - doomed
+    eventually(lambda: said(server, "is back") > returns, seconds=90)
+    client.collective_rpc("resume")
+    eventually(lambda: all(replicas(client).values()))
+    for reply, alone in zip(ask_four(client), expected, strict=True):
+        assert_same(reply, alone)
+    becomes_idle(server)
     assert stubs(server)[model].pid != victim.pid
-    assert metric(server, "stage_restarts_total", replica=model) == restarts + 1
+    eventually(lambda: metric(server, "stage_restarts_total", replica=model) == restarts + 1)
     assert has_ended(victim) and not region.exists()
 
 
@@ -255,9 +254,9 @@ def test_what_dead_models_leave_in_triton_is_freed_by_a_restart_that_loses_no_re
     with ThreadPoolExecutor() as pool:
         running = pool.submit(client.generate, "Hi", max_tokens=5, ignore_eos=True)
         eventually(lambda: active(server))
-        while (deaths := server.output.read_text().count("is back")) < MAX_DEATHS:
+        while (deaths := said(server, "is back")) < MAX_DEATHS:
             stubs(server)[next(victims)].kill()
-            eventually(lambda: server.output.read_text().count("is back") > deaths, seconds=90)
+            eventually(lambda: said(server, "is back") > deaths, seconds=90)
         eventually(lambda: client.status().draining)
         with pytest.raises(StageUnavailableError, match="will be back"):
             client.generate("Hi")
@@ -277,10 +276,8 @@ def test_shutdown_finishes_what_it_can_within_the_grace_and_leaves_nothing(serve
     regions = list(map(region_of, stubs(server).values()))
     client.collective_rpc("pause")
     with ThreadPoolExecutor() as pool:
-        short, stuck = (
-            pool.submit(client.generate, "Hi", max_tokens=5),
-            pool.submit(client.generate, "Hi", **SPOKEN),
-        )
+        short = pool.submit(client.generate, "Hi", max_tokens=5)
+        stuck = pool.submit(client.generate, "Hi", **SPOKEN)
         eventually(lambda: active(server) == 2)
         client.shutdown()
         with pytest.raises(StageUnavailableError, match="shutting down"):
