@@ -1,7 +1,8 @@
 """Whether one user can stall the gateway: `python -m benchmarks.callers [--loads NAME...] [--seconds S]`.
 
-Each load meets a fresh `triton-omni gateway` before `voice`, while a probe times `/health` and a chat of one
-token. It exits with 1 if a target is missed. `--commands` compares installations, before the same pipeline.
+Each load meets a fresh `triton-omni gateway` before `voice`, while other users are timed: a page, which needs
+only the gateway; `/health`; a chat of one token; and how late a caller's turn is found. The table has the
+slowest of each, in seconds. It exits with 1 if a target is missed. `--commands` compares installations.
 """
 
 import argparse
@@ -168,6 +169,31 @@ def probe(ask: Callable[[], tuple[int, bytes]], until: float, interval: float) -
     return result
 
 
+async def probe_turns(port: int, audio: bytes, until: float) -> Probe:
+    """How late a caller at the pace of speech is told that its turn has ended."""
+    result = Probe(failures=1)
+    unanswered = {"audio": {"input": {"turn_detection": {"create_response": False}}}}
+
+    async def speak(call: ClientConnection) -> None:
+        for count, event in enumerate(itertools.cycle(_appends(audio, _PIECE_SECONDS)), 1):
+            await asyncio.sleep(began + count * _PIECE_SECONDS - time.monotonic())
+            await call.send(event)
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(until - time.monotonic()), _dial(port) as call:
+            await call.send(json.dumps({"type": "session.update", "session": unanswered}))
+            began = time.monotonic()
+            speaking = asyncio.create_task(speak(call))
+            try:
+                async for message in call:
+                    if (event := json.loads(message))["type"] == "input_audio_buffer.speech_stopped":
+                        late = time.monotonic() - began - event["audio_end_ms"] / 1000
+                        result = Probe(max(result.slowest, late))
+            finally:
+                speaking.cancel()
+    return result
+
+
 def measure(command: str, url: str, load: str, audio: bytes, seconds: float) -> bool:
     """Prints a row, and gives whether it meets the targets."""
     port = Address.unused().http_port
@@ -181,9 +207,11 @@ def measure(command: str, url: str, load: str, audio: bytes, seconds: float) -> 
             begun.wait()
             gateway.cpu_percent()
             until = time.monotonic() + seconds
-            with ThreadPoolExecutor(2) as pool:
+            with ThreadPoolExecutor(4) as pool:
                 health = pool.submit(probe, partial(request, port, "/health"), until, 0.1)
                 chat = pool.submit(probe, partial(request, port, _CHAT, _chat("Hi")), until, 0.5)
+                page = pool.submit(probe, partial(request, port, "/playground/icon.svg"), until, 0.1)
+                turns = pool.submit(asyncio.run, probe_turns(port, audio, until))
                 memory = 0
                 while time.monotonic() < until:
                     memory = max(memory, gateway.memory_info().rss)
@@ -193,9 +221,8 @@ def measure(command: str, url: str, load: str, audio: bytes, seconds: float) -> 
                 raise SystemExit(f"the clients of {load} failed")
         finally:
             clients.kill()
-    print(
-        f"| {load} | {cores:.2f} | {memory / 2**20:.0f} | {health.result()} | {chat.result()} |", flush=True
-    )
+    times = " | ".join(str(each.result()) for each in (page, health, chat, turns))
+    print(f"| {load} | {cores:.2f} | {memory / 2**20:.0f} | {times} |", flush=True)
     healthy = health.result().slowest < TARGET_HEALTH_SECONDS and not health.result().failures
     return healthy and (load != "paced" or cores < TARGET_CORES)
 
@@ -212,8 +239,8 @@ def main() -> int:
         _, question = request(port, "/v1/audio/speech", json.dumps(asked).encode())
         audio = question.ljust(_CYCLE_SECONDS * _BYTES_A_SECOND, b"\0")
         for command in args.commands:
-            print(f"\n{command}\n\n| load | cores | MiB | slowest /health, s | slowest chat, s |")
-            print("| --- " * 5 + "|")
+            print(f"\n{command}\n\n| load | cores | MiB | a page | /health | chat | a turn's end |")
+            print("| --- " * 7 + "|")
             for load in args.loads:
                 met &= measure(command, url, load, audio, args.seconds)
     print(f"\nThe targets are {'met' if met else 'missed'}.")

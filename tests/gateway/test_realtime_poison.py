@@ -71,6 +71,13 @@ def test_a_bad_file_that_came_while_the_thinker_was_away_fails_one_response(call
     assert call.retrieve(good)
 
 
+def test_pictures_that_are_too_many_pixels_only_together_cost_the_oldest_turns(call):
+    large = user(picture(file_of(Image.new("1", (8900, 8900)))))
+    first, *_ = (call.add(large) for _ in range(11))
+    assert call.dictate("Yes.").status == "completed"
+    assert first in [event.item_id for event in call.seen("conversation.item.deleted")]
+
+
 def test_a_large_picture_is_not_sent_back_to_a_client_that_could_not_take_it(call):
     item_id = call.add(user(picture(file_of(photo()) + bytes(2**20))))
     assert call.seen("conversation.item.done")[-1].item.content[0].image_url is None
