@@ -149,7 +149,7 @@ def test_a_realtime_client_that_does_not_read_gives_way_and_one_that_reads_does_
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_http_client_that_does_not_read_gives_way(small, stream):
-    asked = {"input": "Hello there, and a very good morning to you.", "speed": 0.25, "response_format": "pcm"}
+    asked = {"input": "A very good morning to all of you. " * 4, "speed": 0.25, "response_format": "pcm"}
     body = json.dumps(asked | {"stream": stream}).encode()
     with narrow(small, f"POST /v1/audio/speech HTTP/1.1\r\nContent-Length: {len(body)}") as slow:
         slow.sendall(body)

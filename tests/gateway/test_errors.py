@@ -3,7 +3,7 @@
 import json
 import socket
 from contextlib import contextmanager, suppress
-from threading import Thread
+from threading import Event, Thread
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -155,12 +155,16 @@ def test_a_client_that_leaves_aborts_its_request(omni_server, omni_web, route, b
 
 @contextmanager
 def relay(server):
-    """A way to the server, for one connection. Gives its address, and a function that cuts it."""
+    """A way to the server, for one connection. Gives its address, and ways to hold it up and to cut it."""
     near, far = socket.create_server(("127.0.0.1", 0)), socket.create_connection(server.url.split(":"))
+
+    flowing = Event()
+    flowing.set()
 
     def carry(source, target):
         with suppress(OSError), source:
             while data := source.recv(2**16):
+                flowing.wait()
                 target.sendall(data)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)
@@ -176,13 +180,17 @@ def relay(server):
 
     with near, far:
         Thread(target=run, daemon=True).start()
-        yield SimpleNamespace(url=f"127.0.0.1:{near.getsockname()[1]}", cut=cut)
+        yield SimpleNamespace(url=f"127.0.0.1:{near.getsockname()[1]}", cut=cut, flowing=flowing)
 
 
-def test_a_server_that_is_lost_ends_events_with_an_error_breaks_off_a_file_and_gives_503(omni_server):
+def test_a_slow_server_is_healthy_and_a_lost_one_ends_events_breaks_off_a_file_and_gives_503(omni_server):
     endless = {"stages": {"talker": {"max_tokens": 4000, "ignore_eos": True}}}
     with relay(omni_server) as way, gateway(way) as url, openai_at(url) as client:
         assert requests.get(f"{url}/health", timeout=60).ok
+        way.flowing.clear()
+        while_slow = requests.get(f"{url}/health", timeout=60)
+        way.flowing.set()
+        assert while_slow.ok
         chunks = client.chat.completions.create(**CHAT, modalities=["audio"], stream=True, extra_body=endless)
         speech = requests.post(f"{url}/v1/audio/speech", json=SPEECH | endless, stream=True, timeout=60)
         assert speech.ok
