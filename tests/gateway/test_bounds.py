@@ -13,7 +13,7 @@ from websockets.frames import Frame, Opcode
 
 from tests.gateway.calls import connect, listening, text_of, user
 from tests.gateway.web import gateway
-from tests.servers import eventually
+from tests.servers import becomes_idle, eventually
 
 MIB = 2**20
 SESSIONS = 3
@@ -148,10 +148,11 @@ def test_a_realtime_client_that_does_not_read_gives_way_and_one_that_reads_does_
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_http_client_that_does_not_read_gives_way(small, stream):
-    asked = {"input": "A very good morning to all of you. " * 4, "speed": 0.25, "response_format": "pcm"}
+def test_an_http_client_that_does_not_read_gives_way(small, voice_server, stream):
+    asked = {"input": "A very good morning to all of you. " * 2, "speed": 0.25, "response_format": "pcm"}
     body = json.dumps(asked | {"stream": stream}).encode()
     with narrow(small, f"POST /v1/audio/speech HTTP/1.1\r\nContent-Length: {len(body)}") as slow:
         slow.sendall(body)
         assert slow.recv(12) == b"HTTP/1.1 200"
+        becomes_idle(voice_server, 120)
         gives_way(small, slow)
