@@ -21,6 +21,7 @@ class Relay:
         self._changed = threading.Condition()
         self.url = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.sent = []  # by the client, on each connection
+        self.received = bytearray()  # from the server, on all
         threading.Thread(target=self._accept, daemon=True).start()
 
     def has_sent(self, data):
@@ -63,14 +64,15 @@ class Relay:
                 client = self._tls.wrap_socket(client, server_side=True)
             with client, socket.create_connection(self._target) as server:
                 self._sockets += [client, server]
+                for each in (client, server):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self.sent.append(sent := bytearray())
                 while True:
                     for source in select.select([client, server], [], [])[0]:
                         if not (data := source.recv(1 << 16)):
                             return
-                        if source is client:
-                            with self._changed:
-                                sent += data
-                                self._changed.notify_all()
+                        with self._changed:
+                            (sent if source is client else self.received).extend(data)
+                            self._changed.notify_all()
                         if source not in self._silent:
                             (server if source is client else client).sendall(data)

@@ -121,14 +121,19 @@ def test_a_reader_that_pauses_is_not_cut_off_for_its_keepalives(
         monkeypatch.setattr(module, "WINDOW", 1)
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     narrow += [("grpc.keepalive_time_ms", 300)]
-    drawing = {"diffusion": {"height": 64, "width": 64, "num_inference_steps": 1}}
+    drawing = {"diffusion": {"height": 128, "width": 128, "num_inference_steps": 1}}
     with (
         closing(Relay(drawing_server.url)) as relay,
         connect(relay.url, model="diffusers", channel_args=narrow) as client,
     ):
         events = iter(client.stream("A cat.", modalities=["image"], n=8, stages=drawing))
         next(events)
-        client.wait_until(relay, lambda: list(relay.frame_types()).count(PING) >= 10)  # and some are answers
+        # So many pings with no answer show that the stream is held up, for over six keepalives.
+        client.wait_until(
+            relay, lambda: relay.sent[0].count(b'"ping"') > relay.received.count(b'"pong"') + 10
+        )
+        assert list(relay.frame_types()).count(PING) > 4
+        assert b"too_many_pings" not in relay.received
         assert sum(isinstance(event, ImageEvent) for event in events) == 8
     assert len(relay.sent) == 1
 

@@ -41,8 +41,8 @@ def _connect(url: str, settings: Mapping[str, Any]) -> grpc.Channel:
     return grpc.secure_channel(url, grpc.ssl_channel_credentials(**contents), _OPTIONS)
 
 
-class _Forwarder(grpc.GenericRpcHandler):
-    """Passes on any method's messages unread. On the wire, every kind of call is a stream both ways."""
+class _Forwarder:
+    """A gRPC handler that passes on any method's messages. On the wire, every call is a stream both ways."""
 
     def __init__(self, channel: grpc.Channel, key: str) -> None:
         self._channel = channel
