@@ -2,12 +2,14 @@ import io
 import random
 import struct
 import wave
+from itertools import permutations
 
 import av
 import numpy as np
 import pytest
 
 from triton_omni.engines import audio
+from triton_omni.engines.joints import joined_files
 from triton_omni.protocol.errors import RequestError
 
 RATE = 16000
@@ -29,6 +31,16 @@ OTHERS = [
     ("asf", "wmav2"),
     ("3gp", "aac"),
     ("wv", "wavpack"),
+]
+JOINABLE = [
+    ("wav", "pcm_s16le"),
+    ("ogg", "flac"),
+    ("flac", "flac"),
+    ("ipod", "aac"),
+    ("matroska", "flac"),
+    ("flv", "aac"),
+    ("tta", "tta"),
+    *OTHERS[:-1],
 ]
 
 
@@ -135,6 +147,14 @@ def test_a_channel_that_changes_its_phase_midway_cancels_nothing():
     np.testing.assert_allclose(samples[-7 * RATE :], sound[-7 * RATE :], atol=1e-3)
 
 
+@pytest.mark.parametrize(("offset", "hiss"), [(0.3, 0), (0, 0.15)])
+def test_an_inverted_channel_under_an_offset_or_hiss_cancels_nothing(offset, hiss):
+    sound = tone(RATE) / 5
+    noise = np.random.default_rng(0).normal(offset, hiss, (2, len(sound))).astype(np.float32)
+    [samples] = decode([encode([noise[0] + sound, noise[1] - sound], RATE)], RATE)
+    assert np.corrcoef(samples, sound)[0, 1] > 0.5
+
+
 def test_two_callers_on_a_channel_each_are_both_kept_and_do_not_clip():
     left, right = (np.random.default_rng(seed).uniform(-0.9, 0.9, RATE).astype(np.float32) for seed in (0, 1))
     [samples] = decode([encode([left, right], RATE, codec="pcm_f32le")], RATE)
@@ -155,12 +175,62 @@ def test_joined_mp3_files_of_other_bit_rates(bit_rates):
     assert len(decode([file], RATE)[0]) / RATE == pytest.approx(2 * len(bit_rates), abs=0.2)
 
 
-@pytest.mark.parametrize(
-    ("container", "codec"), [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("ogg", "flac")]
-)
+@pytest.mark.parametrize(("container", "codec"), JOINABLE)
 def test_joined_files_whose_header_covers_only_the_first(container, codec):
-    file = encode([tone(RATE)], RATE, container, codec) + encode([tone(48000)] * 2, 48000, container, codec)
-    assert_is_the_tone(file, seconds=4)
+    first = encode([tone(32000)], 32000, container, codec)
+    second = encode([tone(48000)] * 2, 48000, container, codec)
+    [samples] = decode([first + second], RATE)
+    np.testing.assert_array_equal(samples, np.concatenate(decode([first, second], RATE)))
+    assert 3.7 < audio.least_seconds(first + second, "audio 1", 600) <= len(samples) / RATE
+
+
+def test_joined_files_of_unlike_formats():
+    formats = [("wav", "pcm_s16le"), *COMPRESSED[:4], ("webm", "libopus")]
+    files = [encode([tone(48000, 1)], 48000, *each) for each in formats]
+    for first, second in permutations(files, 2):
+        assert len(decode([first + second], RATE)[0]) / RATE == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("caf", "pcm_s16le"), COMPRESSED[0]]
+)
+def test_a_cut_off_file_is_refused_though_a_whole_one_is_joined_to_it(container, codec):
+    whole = encode([tone(RATE, 5)], RATE, container, codec)
+    cut = whole[: len(whole) * 2 // 3]
+    assert "is cut off" in refusal(cut + whole)
+    assert "is cut off" in refusal(whole + cut)
+
+
+def test_a_file_inside_another_is_no_joint():
+    inner = encode([tone(RATE, 1)], RATE)
+    outer = encode([tone(RATE)], RATE)
+    chunk = b"junk" + struct.pack("<I", len(inner)) + inner
+    assert_is_the_tone(b"RIFF" + struct.pack("<I", len(outer) + len(chunk) - 8) + outer[8:] + chunk)
+    assert_is_the_tone(encode([tone(RATE)], RATE, "matroska", "flac"))
+
+
+def test_a_tag_at_the_end_is_no_joint():
+    tag = b"ID3\4\0\0\0\0\0\x0cTIT2\0\0\0\2\0\0\0x"
+    assert_is_the_tone(encode([tone(RATE)], RATE, "aiff", "pcm_s16be") + tag)
+
+
+def test_tags_between_the_frames_of_a_broadcast_are_no_joints():
+    file = 3 * encode([tone(RATE)], RATE, "mp3", "libmp3lame", {"write_xing": "0"})
+    assert list(joined_files(file)) == [file]
+
+
+def big_endian_wav(samples, width):
+    values = (samples * 2**31).astype(">i4").view(np.uint8).reshape(-1, 4)[:, :width].tobytes()
+    form = struct.pack(">4sIHHIIHH", b"fmt ", 16, 1, 1, RATE, RATE * width, width, 8 * width)
+    body = b"WAVE" + form + b"data" + struct.pack(">I", len(values)) + values
+    return b"RIFX" + struct.pack(">I", len(body)) + body
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_a_big_endian_wav(width):
+    file = big_endian_wav(tone(RATE), width)
+    np.testing.assert_allclose(decode([file], RATE)[0], tone(RATE), atol=1e-4)
+    assert "is cut off" in refusal(file[: len(file) // 2])
 
 
 def test_joined_files_that_change_rate():

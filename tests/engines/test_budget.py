@@ -77,7 +77,9 @@ def test_the_defaults_take_a_phones_photos_and_a_long_call_and_no_bombs():
 
 
 def test_decoding_holds_the_limit_where_headers_understate():
-    files = named(*[("audio", FLAC[1] * 3)] * 2)  # each header counts one of three
+    file = bytearray(encode([tone(16000, 6)], 16000, "flac", "flac"))
+    file[22:26] = (2 * 16000).to_bytes(4, "big")  # the header's count of samples
+    files = named(*[("audio", bytes(file))] * 2)
     budget = MediaBudget(files, InputLimits(max_total_seconds=10))
     assert len(budget.samples(files[0], 16000)) == 6 * 16000
     with pytest.raises(RequestError, match=r"413 .*with audio 2, .* 10 seconds in all"):

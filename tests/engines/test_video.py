@@ -85,3 +85,10 @@ def test_a_damaged_file_gives_frames_or_a_clients_error(file, where, junk, cut):
         assert len(watch(file[:at] + junk + (b"" if cut else file[at + len(junk) :]))[1]) == 2
     except RequestError as error:
         assert error.status in (400, 413)
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("matroska", "ffv1")])
+def test_joined_videos_are_refused(format, codec):
+    file = media.film(media.pictures(4), format=format, codec=codec)
+    with pytest.raises(RequestError, match="video 1 is several files joined together"):
+        Film(file + file, "video 1", InputLimits())

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, cast
 
 import av
 import numpy as np
+from av.audio.codeccontext import AudioCodecContext
 from av.audio.stream import AudioStream
 from av.container import InputContainer
 from numpy.typing import NDArray
 
 from triton_omni.engines import containers
 from triton_omni.engines.downmix import Downmix
+from triton_omni.engines.joints import joined_files
 from triton_omni.protocol.errors import RequestError, Status, invalid
 
 Samples = NDArray[np.float32]  # [samples], mono, in [-1, 1]
@@ -86,7 +88,7 @@ def decode(
 def _parts(file: bytes | memoryview, name: str) -> list[bytes]:
     if not len(file):
         raise invalid(f"{name} is not a recording (the file is empty)")
-    parts = list(islice(containers.joined_files(bytes(file)), _MOST_JOINED + 1))
+    parts = list(islice(joined_files(bytes(file)), _MOST_JOINED + 1))
     if len(parts) > _MOST_JOINED:
         raise RequestError(Status.TOO_LARGE, f"{name} is more than {_MOST_JOINED} files joined together")
     return parts
@@ -112,11 +114,12 @@ def _frames(file: bytes, container: InputContainer, stream: AudioStream) -> Iter
     seconds = 0.0
     packets = damaged = 0
     header_bytes = 0
+    codec = _big_endian_codec(stream) if containers.is_big_endian_wav(file) else None
     for packet in container.demux(stream):
         packets += 1
         header_bytes = header_bytes or packet.pos or 0
         try:
-            frames = _decode_packet(packet, stream)
+            frames = codec.decode(packet) if codec else _decode_packet(packet, stream)
         except av.InvalidDataError:
             # Players skip these too: tags at the end of an MP3 file look like a damaged packet.
             damaged += 1
@@ -135,6 +138,16 @@ def _frames(file: bytes, container: InputContainer, stream: AudioStream) -> Iter
     promised = containers.stated_seconds(file, container) if size is None else seconds * size / len(file)
     if seconds < 0.95 * promised - PADDING_SECONDS:
         raise _Unreadable(f"is not whole (the file is cut off after {seconds:.1f} seconds)")
+
+
+def _big_endian_codec(stream: AudioStream) -> AudioCodecContext | None:
+    """FFmpeg reads the header of a big-endian WAV file, but takes its samples to be little-endian."""
+    if stream.codec_context is None or not stream.name.endswith("le"):
+        return None
+    codec = cast(AudioCodecContext, av.CodecContext.create(stream.name.removesuffix("le") + "be", "r"))
+    codec.sample_rate = stream.rate
+    codec.layout = stream.layout
+    return codec
 
 
 def _decode_packet(packet: "av.Packet[Any]", stream: AudioStream) -> Iterable[av.AudioFrame]:

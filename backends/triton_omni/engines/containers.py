@@ -2,7 +2,6 @@
 
 import io
 import re
-from collections.abc import Iterator
 from typing import Literal
 
 import av
@@ -18,6 +17,7 @@ _OPTIONS = {"format_whitelist": f"{_TIMED},{_UNTIMED}", "protocol_whitelist": "n
 # Where a header states the file's size, or the size of the sound that follows.
 _SIZES: dict[str, tuple[bytes, Literal["little", "big"]]] = {
     "wav": (rb"\ARIFF(.{4})", "little"),
+    "rifx": (rb"\ARIFX(.{4})", "big"),
     "avi": (rb"\ARIFF(.{4})", "little"),
     "aiff": (rb"\AFORM(.{4})", "big"),
     "w64": (rb"\Ariff.{12}(.{8})", "little"),
@@ -26,12 +26,14 @@ _SIZES: dict[str, tuple[bytes, Literal["little", "big"]]] = {
     "mp3": (rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", "big"),
 }
 _UNKNOWN_SIZE = 0x7F000000  # a recorder that streams writes 0, or a number near 2**31 or 2**32
-_OGG_FIRST_PAGE = b"OggS\0\x02" + bytes(8)
-_OGG_LAST_PAGE = 4  # a bit of a page's sixth byte
 
 
 def open_file(file: bytes) -> InputContainer:
     return av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore")
+
+
+def is_big_endian_wav(file: bytes) -> bool:
+    return file.startswith(b"RIFX")
 
 
 def stated_seconds(file: bytes, container: InputContainer) -> float:
@@ -47,6 +49,8 @@ def stated_seconds(file: bytes, container: InputContainer) -> float:
 
 def stated_bytes(file: bytes, format_name: str, header_bytes: int) -> int | None:
     """About the file's size by its header; 0 if it is left open, and None if it states none."""
+    if is_big_endian_wav(file):
+        format_name = "rifx"
     if format_name not in _SIZES:
         return None
     pattern, byte_order = _SIZES[format_name]
@@ -55,33 +59,3 @@ def stated_bytes(file: bytes, format_name: str, header_bytes: int) -> int | None
         return None
     size = int.from_bytes(found[1], byte_order)
     return found.start() + size if size < _UNKNOWN_SIZE else 0
-
-
-def joined_files(file: bytes) -> Iterator[bytes]:
-    """The WAV, AIFF or Ogg files that were joined to make this one, of which FFmpeg may read one only."""
-    start = 0
-    for end in _ogg_joints(file) if file.startswith(b"OggS") else _chunk_joints(file):
-        yield file[start:end]
-        start = end
-    yield file[start:]
-
-
-def _chunk_joints(file: bytes) -> Iterator[int]:
-    magic = file[:4]
-    start = 0
-    while magic in (b"RIFF", b"FORM"):
-        size = int.from_bytes(file[start + 4 : start + 8], "little" if magic == b"RIFF" else "big")
-        end = start + 8 + size
-        start = file.find(magic, end, end + 5)  # an odd size may be padded
-        # A large AVI goes on in chunks of another type.
-        if start < 0 or file[start + 8 : start + 12] != file[8:12]:
-            return
-        yield start
-
-
-def _ogg_joints(file: bytes) -> Iterator[int]:
-    """A file of several tracks starts with a first page for each, so one counts only after a last page."""
-    for found in re.finditer(_OGG_FIRST_PAGE, file):
-        previous = file.rfind(b"OggS", 0, found.start())
-        if previous >= 0 and file[previous + 5] & _OGG_LAST_PAGE:
-            yield found.start()

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-# A channel that correlates below this with the channels before it would cancel them.
-_OPPOSED = -0.5
+# A channel that correlates below this with the channels before it would cancel what they share,
+# which may lie under louder noise. Unrelated sounds stay above it.
+_OPPOSED = -0.1
 
 
 class Downmix:
@@ -26,8 +27,7 @@ class Downmix:
         energies = np.einsum("cs,cs->c", wide, wide)
         total = np.zeros(len(block))
         for index, channel in enumerate(wide):
-            agreement = self._signs[index] * _dot(total, channel)
-            if agreement < _OPPOSED * np.sqrt(_dot(total, total) * energies[index]):
+            if index and self._signs[index] * _correlation(total, channel) < _OPPOSED:
                 self._signs[index] *= -1
             total += self._signs[index] * channel
         self._channel_energy += energies
@@ -44,6 +44,14 @@ class Downmix:
         by_peak = self._channel_peak / self._sum_peak
         by_energy = np.sqrt(self._channel_energy.max() / self._sum_energy)
         return float(min(1.0, by_peak, by_energy))
+
+
+def _correlation(left: NDArray[np.float64], right: NDArray[np.float64]) -> float:
+    """Without their means: an offset that both channels have says nothing of their phase."""
+    left = left - left.mean()
+    right = right - right.mean()
+    scale = np.sqrt(_dot(left, left) * _dot(right, right))
+    return _dot(left, right) / scale if scale else 0.0
 
 
 def _dot(left: NDArray[np.float64], right: NDArray[np.float64]) -> float:

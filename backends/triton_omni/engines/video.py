@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from triton_omni.engines import audio, containers
+from triton_omni.engines.joints import joined_files
 from triton_omni.protocol.errors import RequestError, Status, invalid
 from triton_omni.protocol.kinds import InputLimits
 
@@ -40,6 +41,8 @@ class Film:
             self.seconds = self._measure(container, stream)
             self._pixel_aspect = stream.sample_aspect_ratio or 1
             self.stated_size = self._shown_size(stream.width, stream.height)  # before any turn
+        if len(next(joined_files(self._file))) < len(self._file):
+            raise invalid(f"{name} is several files joined together; send each as a video of its own")
 
     @property
     def least_sound_seconds(self) -> float:
