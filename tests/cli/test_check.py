@@ -1,7 +1,14 @@
-import pytest
+from itertools import count
 
+import pytest
+import torch
+
+from triton_omni.check import decoder
 from triton_omni.cli.main import main
 from triton_omni.engines.decoder.experts import StackedExperts
+from triton_omni.engines.placement import Placement
+from triton_omni.models.qwen3_omni.checkpoint import open_part
+from triton_omni.models.qwen3_omni.talker_model import TalkerModel
 
 QUICK = ["check", "--device", "cpu", "--only", "decoder"]
 
@@ -20,3 +27,10 @@ def test_an_engine_that_is_wrong_or_raises_fails_it(capsys, monkeypatch, broken)
     monkeypatch.setattr(StackedExperts, "dense", broken)
     assert main(QUICK) == 1
     assert "1 failed." in capsys.readouterr().out
+
+
+@torch.inference_mode()
+def test_its_seeded_requests_get_the_same_tokens_on_a_slow_machine(tiny_omni):
+    model = TalkerModel(*open_part("talker", tiny_omni), Placement(torch.device("cpu"), torch.float32))
+    slow = count().__next__  # each pass takes a second, so prompts go in the smallest chunks
+    assert decoder.generate(model, None, slow) == decoder.generate(model, None)

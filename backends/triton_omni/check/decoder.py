@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from triton_omni.check.bench import MOST_DEPARTURES, Bench, departures, distance
 from triton_omni.check.findings import Comparison, Finding, Skipped
 from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.experts import StackedExperts
 from triton_omni.engines.decoder.limits import Limits
+from triton_omni.engines.decoder.pacing import Clock
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
 from triton_omni.engines.graphs import Record
 from triton_omni.engines.placement import Placement
@@ -55,24 +57,24 @@ def run(bench: Bench) -> Iterator[Finding]:
                 yield Comparison(f"{part} in {dtype}, fused against plain", error, MOST_DEPARTURES[dtype])
 
 
-def generate(model: TalkerModel | LanguageModel, record: Record | None) -> list[list[int]]:
+def generate(
+    model: TalkerModel | LanguageModel, record: Record | None, clock: Clock = lambda: 0.0
+) -> list[list[int]]:
+    """On a clock that stands still, each run takes the same chunks and batches, and so rounds alike."""
     limits = Limits(4, 300, 900, 200)
-    # On a clock that stands still, each run takes the same chunks and batches.
-    decoder = Decoder[Sequence](model.transformer, model, limits, fed=True, record=record, clock=lambda: 0.0)
-    random, place, hidden = (
-        torch.Generator().manual_seed(0),
-        model.transformer.place,
-        model.transformer.hidden,
-    )
+    decoder = Decoder[Sequence](model.transformer, model, limits, fed=True, record=record, clock=clock)
     made: dict[Sequence, list[int]] = {}
+    fed: dict[Sequence, Tensor] = {}  # a row for each token, so that none depends on the order of steps
     for seed, (length, sampling) in enumerate(_REQUESTS):
-        made[
-            sequence := Sequence(place.put(torch.randn(length, hidden, generator=random)), sampling, seed)
-        ] = []
+        shape = length + sampling.max_tokens, model.transformer.hidden
+        rows = model.transformer.place.put(torch.randn(shape, generator=torch.Generator().manual_seed(seed)))
+        sequence = Sequence(rows[:length], sampling, seed)
+        made[sequence] = []
+        fed[sequence] = rows[length:]
         decoder.add(sequence)
     while decoder.admit() or decoder.running:
         for sequence in decoder.running:
-            sequence.fed_row = place.put(torch.randn(hidden, generator=random))
+            sequence.fed_row = fed[sequence][sequence.generated]
         for progress in decoder.step():
             if progress.sequence.error:
                 raise progress.sequence.error
