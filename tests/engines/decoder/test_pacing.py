@@ -7,6 +7,7 @@ from triton_omni.engines.decoder.engine import Decoder
 from triton_omni.engines.decoder.limits import Limits
 from triton_omni.engines.decoder.sequence import Sampling, Sequence
 from triton_omni.engines.placement import Placement
+from triton_omni.engines.prefix import PAGE, Chain
 from triton_omni.engines.thinker.loading import read_source
 from triton_omni.engines.thinker.model import LanguageModel
 from triton_omni.engines.thinker.tokenizer import ChatTokenizer
@@ -109,3 +110,15 @@ def test_a_stream_of_shorter_prompts_does_not_starve_a_long_one(model, rows):
         if long.finish_reason:
             break
     assert long.finish_reason
+
+
+@pytest.mark.parametrize("row", [0, ROW, 4 * ROW])
+@pytest.mark.parametrize("rows", [300, 700])
+def test_choices_compute_their_prompt_once_at_any_speed(model, rows, row):
+    timed = Timed(model, row)
+    choices = [timed.add(rows) for _ in range(4)]
+    for choice in choices:
+        choice.chain = Chain([5] * rows)
+    for choice in choices:
+        timed.finish(choice)
+    assert sum(timed.chunks) < rows + 3 * PAGE

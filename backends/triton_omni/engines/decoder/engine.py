@@ -168,6 +168,7 @@ class Decoder(Generic[S]):
     def _unfilled(self, rows: int) -> tuple[list[S], list[S]]:
         """The shortest prompts that fit in that many rows together, and the others; each shortest first."""
         unfilled = sorted((each for each in self.running if each.unfilled), key=lambda each: each.unfilled)
+        unfilled = _without_followers(unfilled)
         count = bisect_right(list(accumulate(each.unfilled for each in unfilled)), rows)
         return unfilled[:count], unfilled[count:]
 
@@ -224,3 +225,11 @@ class Decoder(Generic[S]):
                 self.remove(each)
             progress.append(Progress(each, each.computed - 1, tapped, tokens))
         return progress
+
+
+def _without_followers(unfilled: list[S]) -> list[S]:
+    """Of the prompts that have come to the same page, the first computes it. The others will share it."""
+    leaders: dict[bytes | S, S] = {}
+    for each in unfilled:
+        leaders.setdefault(each.next_page_name or each, each)
+    return list(leaders.values())

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triton_omni.engines.prefix import Chain, pages_for
+from triton_omni.engines.prefix import PAGE, Chain, pages_for
 from triton_omni.protocol.messages import FinishReason, Struct
 from triton_omni.protocol.params import SamplingParams
 
@@ -82,6 +82,13 @@ class Sequence:
         if self.positions is not None and self.computed < self.prompt_length:
             return int(self.positions[0, self.computed])
         return self.first_new_position + self.computed - self.prompt_length
+
+    @property
+    def next_page_name(self) -> bytes | None:
+        """Of the page that its prefill has come to, if sequences may share that one."""
+        names = self.chain.names(self.reusable) if self.chain else []
+        page = self.computed // PAGE
+        return names[page] if page < len(names) else None
 
     @property
     def reserved(self) -> int:
