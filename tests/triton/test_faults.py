@@ -8,13 +8,10 @@ from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 
-import grpc
 import numpy as np
 import psutil
 import pytest
 import requests
-from tritonclient.grpc.service_pb2 import ModelInferRequest
-from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from tests.servers import (
     active,
@@ -27,7 +24,7 @@ from tests.servers import (
     serve,
     stubs,
 )
-from tests.triton.plain import infer, tensors
+from tests.triton.plain import infer
 from triton_omni.triton.supervisor import MAX_DEATHS
 from triton_omni_client import (
     AudioEvent,
@@ -130,28 +127,6 @@ def test_an_http_client_that_stops_reading_is_cut_and_others_are_served(server, 
             deaf.content  # noqa: B018
 
 
-def test_grpc_clients_that_stop_reading_share_one_bound(server, client):
-    arrays = tensors(CUMULATIVE)
-    request = ModelInferRequest(
-        model_name="omni",
-        inputs=[each._get_tensor() for each in arrays],
-        raw_input_contents=[each._get_content() for each in arrays],
-    )
-    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
-    with grpc.insecure_channel(server.url, small_window) as channel:
-        deaf = [GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request])) for _ in range(3)]
-        [next(each) for each in deaf]
-        assert client.generate("Hi", **SPOKEN).audio.duration > 0
-        becomes_idle(server, seconds=120)
-        ends = []
-        for responses in deaf:
-            try:
-                ends.append(list(responses)[-1].error_message[:3])
-            except grpc.RpcError as error:
-                ends.append(error.details()[:3])
-    assert sorted(ends) == ["413", "413", "429"]
-
-
 def ask_four(client):
     """One user asks for text and three for speech, at once. Gives each one's reply or error."""
 
@@ -221,23 +196,20 @@ def test_when_a_process_is_lost_nobody_hangs_and_service_returns(
 
 
 def test_stages_drop_the_work_of_a_dead_orchestrator_and_its_plain_clients_are_told(server, client):
-    endless = {"max_tokens": 8000, "ignore_eos": True}
     url = f"http://{server.http_url}/v2/models/omni/generate"
-    client.collective_rpc("pause", stages=["talker"])
-    spoken = {"text_input": "Hi", "modalities": ["audio"]}
+    client.collective_rpc("pause", stages=["thinker"])
     with ThreadPoolExecutor() as pool:
-        plain = pool.submit(
-            infer, server.url, {"text_input": "Hi", "sampling_parameters": endless | {"n": 8}}
-        )
-        curl = pool.submit(requests.post, url, json=spoken | {"max_tokens": 4}, timeout=60)
-        eventually(lambda: client.status().active_requests == 2 and metric(server, "stage_jobs") >= 8)
-        operation = pool.submit(client.collective_rpc, "sleep", stages=["thinker"], timeout=3)
+        plain = pool.submit(infer, server.url, {"text_input": "Hi", "sampling_parameters": {"n": 8}})
+        curl = pool.submit(requests.post, url, json={"text_input": "Hi"}, timeout=60)
+        eventually(lambda: metric(server, "stage_jobs") == 9)
+        operation = pool.submit(client.collective_rpc, "sleep", stages=["thinker"])
         eventually(lambda: not replicas(client)["thinker"])
         stubs(server)["omni"].kill()
         assert "503 stage_unavailable" in plain.exception().message()
         assert curl.result().status_code == operation.exception().status == 503
     eventually(lambda: metric(server, "stage_jobs") == metric(server, "stage_queue") == 0)
     eventually(lambda: "omni" not in replicas(client))
+    client.collective_rpc("wake", stages=["thinker"])
     client.collective_rpc("resume")
     eventually(lambda: all(replicas(client).values()))
     assert "omni is down: its process died. Loading it again" in server.output.read_text()

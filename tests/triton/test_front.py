@@ -18,12 +18,14 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ServerLiveResponse
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.cancellations import PING, SHORT_CHAT, storm
+from benchmarks.cancellations import PING, SHORT_CHAT, request_of, storm
 from tests.servers import active, becomes_idle, eventually, operator, serve, stubs
 from tests.triton.plain import event, infer, tensors
+from triton_omni.pipeline.file import PRESETS
 from triton_omni_client import OmniClient
 
 KEY = "open-sesame"
+MAX_UNREAD = 2**22
 BEARER = {"authorization": f"Bearer {KEY}"}
 PING_BODY = {"control": json.dumps({"type": "ping"})}
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
@@ -32,8 +34,11 @@ FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     """An orchestrator alone, which loads no torch."""
-    arguments = "qwen3-omni", "--stages=omni", f"--allow-origin={FRIEND}"
-    with serve(tmp_path_factory.mktemp("guarded"), *arguments, TRITON_OMNI_API_KEY=KEY) as server:
+    folder = tmp_path_factory.mktemp("guarded")
+    limits = f"limits: {{max_buffer_bytes: {MAX_UNREAD}, max_output_bytes: 1000}}\n"
+    (folder / "pipeline.yaml").write_text(limits + PRESETS["qwen3-omni"].read_text())
+    arguments = folder / "pipeline.yaml", "--stages=omni", f"--allow-origin={FRIEND}"
+    with serve(folder, *arguments, TRITON_OMNI_API_KEY=KEY) as server:
         yield server
 
 
@@ -104,7 +109,30 @@ def test_requests_for_other_models_on_omnis_stream_fail_alone(omni_server):
     with grpc.insecure_channel(omni_server.url) as channel:
         responses = list(GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(mixed), timeout=60))
     outcomes = Counter((each.infer_response.id, each.error_message[:13]) for each in responses)
-    assert outcomes == {("", ""): 150, ("wrong", "Request for u"): 100, ("wrong", "403 forbidden"): 50}
+    assert outcomes == {("", ""): 150, ("wrong", "Request for u"): 150}
+
+
+def test_streams_that_are_not_read_share_one_bound_and_the_oldest_pays(guarded):
+    # Its answer repeats the ids, which makes 50 kB. Each stream fits in the bound, and two do not.
+    echo = request_of(control=json.dumps({"type": "abort", "request_ids": ["x" * 1000] * 50}))
+    count = MAX_UNREAD * 3 // 4 // 50_000
+    metadata = list(BEARER.items())
+
+    def answered():
+        with InferenceServerClient(guarded.url) as triton:
+            return triton.get_inference_statistics("omni", headers=BEARER).model_stats[0].execution_count
+
+    with grpc.insecure_channel(guarded.url, [("grpc.http2.bdp_probe", 0)]) as channel:
+        streams = []
+        for _ in range(2):
+            before = answered()
+            stub = GRPCInferenceServiceStub(channel)
+            streams.append(stub.ModelStreamInfer(iter([echo] * count), metadata=metadata, timeout=60))
+            eventually(lambda before=before: answered() >= before + count)
+            assert event(infer(guarded.url, PING_BODY, headers=BEARER)[0])["type"] == "pong"
+        with pytest.raises(grpc.RpcError, match="429 overloaded"):
+            list(streams[0])
+        assert len(list(streams[1])) == count
 
 
 def test_no_command_line_holds_anything_that_opens_triton(guarded):

@@ -142,9 +142,10 @@ def _frames(file: bytes, container: InputContainer, stream: AudioStream) -> Iter
 
 def _big_endian_codec(stream: AudioStream) -> AudioCodecContext | None:
     """FFmpeg reads the header of a big-endian WAV file, but takes its samples to be little-endian."""
-    if stream.codec_context is None or not stream.name.endswith("le"):
+    name = stream.name or ""
+    if stream.codec_context is None or not name.endswith("le"):
         return None
-    codec = cast(AudioCodecContext, av.CodecContext.create(stream.name.removesuffix("le") + "be", "r"))
+    codec = cast(AudioCodecContext, av.CodecContext.create(name.removesuffix("le") + "be", "r"))
     codec.sample_rate = stream.rate
     codec.layout = stream.layout
     return codec

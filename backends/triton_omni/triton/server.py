@@ -160,7 +160,6 @@ class Server:
             grpc_socket=grpc_socket,
             watch_folder=str(self.watch.folder),
             orchestrator=self._orchestrator,
-            models=list(models),
             access=access,
             max_calls=_SPARE_CALLS + limits.max_requests,
             max_unread_bytes=max(limits.max_buffer_bytes, 2 * limits.max_output_bytes),

@@ -156,12 +156,11 @@ class GrpcRelay:
         except DecodeError:
             return service_pb2.ModelStreamInferResponse(error_message=str(invalid("no ModelInferRequest")))
         name, version = request.model_name, request.model_version
-        if name not in self._settings.models or version not in ("", "1"):
-            cause = f"Request for unknown model: {name[:80]!r} version {version[:20] or 1} is not found"
-        elif name != self._settings.orchestrator:
-            cause = str(RequestError(Status.FORBIDDEN, f"{name} is a stage, which only `omni` may call"))
-        elif lost := self._calls.lost:
-            cause = str(lost)
+        if name != self._settings.orchestrator or version not in ("", "1"):
+            # It starts as Triton's own message does, which clients match.
+            cause = f"Request for unknown model: {name[:80]!r} version {version[:20] or 1} is no pipeline"
+        elif self._calls.lost:
+            cause = str(self._calls.lost)
         else:
             return None
         return service_pb2.ModelStreamInferResponse(error_message=cause, infer_response={"id": request.id})

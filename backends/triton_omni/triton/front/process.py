@@ -26,7 +26,6 @@ class Settings(msgspec.Struct, frozen=True):
     grpc_socket: str
     watch_folder: str
     orchestrator: str | None  # its model's name, if this server has one
-    models: list[str]
     access: Access
     max_calls: int
     max_unread_bytes: int
