@@ -67,7 +67,7 @@ def storm(url: str, request: Any, count: int, users: int) -> Counter[str]:
                 ended = cancel_after(stub, request, chance.uniform(0, 2 * typical_seconds))
                 outcomes["after" if ended else "before"] += 1
                 typical_seconds *= 0.95 if ended else 1.05
-                if typical_seconds > 30:
+                if typical_seconds > 3:
                     raise TimeoutError("the server has stopped answering")
         return outcomes
 
