@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -45,7 +46,7 @@ def port_flags(address):
 
 
 @contextmanager
-def running(command, folder, env=None):
+def running(command, folder, env=None, stop_signal=signal.SIGTERM):
     """Any command that takes Triton's port flags, once it is ready."""
     address, output = Address.unused(), Path(folder, "output.txt")
     with output.open("wb") as file:
@@ -58,7 +59,7 @@ def running(command, folder, env=None):
             time.sleep(0.1)
         yield server
     finally:
-        process.terminate()
+        process.send_signal(stop_signal)
         atexit.register(process.wait, 60)  # it takes seconds, most of them idle
 
 
@@ -70,8 +71,9 @@ def is_ready(server):
 
 def serve(folder, *arguments, **environment):
     """With no gateway, unless the arguments give it a port."""
-    command = [COMMAND, "serve", "--device=cpu", "--web-port=0", *map(str, arguments)]
-    return running(command, folder, os.environ | environment)
+    command = [COMMAND, "serve", "--device=cpu", "--web-port=0", f"--log={folder}/triton.log"]
+    # Its sweeper then ends the stages, which is quicker than their own exits.
+    return running([*command, *map(str, arguments)], folder, os.environ | environment, signal.SIGKILL)
 
 
 def bare(folder, *pipelines, **environment):

@@ -1,7 +1,7 @@
 """What both clients do with a connection: the key, keepalives, and a name with several servers."""
 
 import asyncio
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -103,13 +103,20 @@ def test_a_key_is_never_shown(kind, dead_url):
         assert "sesame" not in repr(raised.value)
 
 
+def answers(client):
+    with suppress(UnreachableError):
+        return client.describe().name == "omni"
+    return False
+
+
 def test_a_connection_that_goes_silent_is_noticed_and_replaced(connect, relay, hurried, endless):
     with connect(relay.url) as client:
         with pytest.raises(UnreachableError):
             for _ in client.stream("Hello", timeout=60, **endless):
                 relay.go_silent()
         assert PING in relay.frame_types()
-        assert client.describe().name == "omni"
+        # gRPC ends the stream just before it drops the connection, which the next call may still meet.
+        eventually(lambda: answers(client))
     assert len(relay.sent) == 2
 
 
