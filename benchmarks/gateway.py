@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from http.client import HTTPConnection
+from http.client import HTTPConnection, IncompleteRead
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,11 @@ def through(connection: HTTPConnection, route: str, body: dict[str, Any], seed: 
         chunks = (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
         next(each for each in chunks if "data" in each["choices"][0]["delta"].get("audio", ()))
     first = time.perf_counter()
-    response.read()
+    try:
+        response.read()
+    except IncompleteRead:  # speech that `_BRIEF` cuts short breaks off
+        connection.close()
+        connection.connect()
     return 1000 * (first - start)
 
 
