@@ -1,7 +1,7 @@
 """All that is said on one request's gRPC stream, without the waiting: what the two clients share.
 
 Messages about a request travel on its own stream, which keeps their order and reaches the same server
-behind a load balancer. A request is ended by `abort`, since cancelling the stream can crash Triton 2.51.
+behind a load balancer. A request is ended by `abort`, since cancelling the stream can crash a bare Triton.
 """
 
 import secrets
