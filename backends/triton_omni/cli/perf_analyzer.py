@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from triton_omni.access import api_key
 from triton_omni.cli.key_relay import key_relay
 from triton_omni.cli.measure import Report
 from triton_omni.cli.profile_export import read_export
@@ -45,7 +46,7 @@ def analyze(
 
     perf_analyzer stops at the first error and exports nothing, so a report with failures has no samples.
     """
-    key = os.environ.get("TRITON_OMNI_API_KEY", "").strip()
+    key = api_key()
     if not key:
         return _run(binary, url, requests, concurrency, **settings)
     # A stream for each user, and room for its questions about the model.
